@@ -1,0 +1,1 @@
+"""Gathering spans into the arrays of a batch."""

@@ -1,0 +1,93 @@
+"""Copies rows of windows into fresh arrays.
+
+This is the whole cost of a warm step, about 0.1 ms for 16,000 tokens, so it runs in the caller's thread: handing a
+batch from one thread to another would cost as much again.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from stepfeed.batch.window import Window
+from stepfeed.documents import IGNORE, Array
+
+_KEYS = ("input_ids", "labels", "position_ids", "document_ids")
+
+
+class Part(NamedTuple):
+    """Rows `start:stop` of a window."""
+
+    window: Window
+    start: int
+    stop: int
+
+    @property
+    def spans(self) -> range:
+        return range(self.window.row_spans[self.start], self.window.row_spans[self.stop])
+
+    @property
+    def row_lengths(self) -> Array:
+        return np.diff(self.window.row_tokens[self.start : self.stop + 1])
+
+    @property
+    def targets(self) -> int:
+        return int(self.window.row_targets[self.stop] - self.window.row_targets[self.start])
+
+
+def share(parts: Sequence[Part], first: int, count: int) -> list[Part]:
+    """Rows `first:first + count` of a step, as far as it has them."""
+    shared = []
+    for window, start, stop in parts:
+        low, high = max(start, start + first), min(stop, start + first + count)
+        if low < high:
+            shared.append(Part(window, low, high))
+        first -= stop - start
+    return shared
+
+
+def gather(parts: Sequence[Part], rows: int, width: int, pad_id: int, extras: Sequence[str]) -> dict[str, Array]:
+    """`[rows, width]` arrays. Rows beyond the parts are empty."""
+    pieces = [_real_tokens(part, extras) for part in parts]
+    if len(pieces) == 1 and len(pieces[0]["input_ids"]) == rows * width:
+        return {name: flat.reshape(rows, width) for name, flat in pieces[0].items()}
+    padding = {"input_ids": pad_id, "labels": IGNORE, "document_ids": -1}
+    arrays = {name: np.full((rows, width), padding.get(name, 0), np.int64) for name in (*_KEYS, *extras)}
+    row = 0
+    for part, piece in zip(parts, pieces, strict=True):
+        real = _counting(width) < part.row_lengths[:, None]
+        for name, flat in piece.items():
+            arrays[name][row : row + len(real)][real] = flat
+        row += len(real)
+    return arrays
+
+
+def _real_tokens(part: Part, extras: Sequence[str]) -> dict[str, Array]:
+    """The part's spans end to end, without padding."""
+    window, spans = part.window, part.spans
+    places = window.places[spans.start : spans.stop].tolist()
+
+    def joined(name: str) -> Array:
+        chunks = window.column(name)
+        return np.concatenate([chunks[chunk][start:stop] for chunk, start, stop in places])
+
+    edges = window.span_tokens[spans.start : spans.stop + 1]
+    starts, lengths = edges[:-1] - edges[0], edges[1:] - edges[:-1]
+    ids = joined("input_ids").astype(np.int64)
+    labels = joined("labels").astype(np.int64) if "labels" in window.names else ids.copy()
+    if "loss_mask" in window.names:
+        labels[~joined("loss_mask")] = IGNORE
+    labels[starts] = IGNORE
+    positions = starts.repeat(lengths)
+    np.subtract(_counting(len(ids)), positions, out=positions)
+    documents = window.slots[spans.start : spans.stop].repeat(lengths)
+    arrays = {"input_ids": ids, "labels": labels, "position_ids": positions, "document_ids": documents}
+    for name in extras:
+        arrays[name] = joined(name).astype(np.int64)
+    return arrays
+
+
+@functools.lru_cache(maxsize=4)
+def _counting(size: int) -> Array:
+    return np.arange(size)

@@ -1,0 +1,83 @@
+"""The chunk file: a fixed prefix, a JSON head, then aligned little-endian arrays, each with its own checksum."""
+
+import struct
+
+import msgspec
+import numpy as np
+import xxhash
+
+from stepfeed.documents import Array, Documents, Ragged
+
+FORMAT_VERSION = 1
+_MAGIC = b"stepfeed"
+_PREFIX = struct.Struct("<8sIIQ")  # magic, version, the head's size and checksum
+_ALIGN = 8
+
+
+class Damaged(Exception):
+    """The bytes are not the chunk that was written."""
+
+
+class _Entry(msgspec.Struct):
+    dtype: str
+    start: int  # from the end of the head
+    stop: int
+    checksum: int
+
+
+class _Head(msgspec.Struct):
+    key: str
+    size: int
+    counts: dict[str, int]
+    arrays: dict[str, _Entry]
+
+
+_decode_head = msgspec.json.Decoder(_Head).decode
+
+
+def serialize(key: str, documents: Documents) -> bytes:
+    arrays = {"offsets": documents.offsets, "lines": documents.lines, "first_targets": documents.first_targets}
+    arrays |= {f"tokens/{name}": array for name, array in documents.tokens.items()}
+    if documents.attachments is not None:
+        arrays["attachments"], arrays["attachment_offsets"] = documents.attachments
+    entries, size = {}, 0
+    body: list[bytes | memoryview] = []
+    for name, array in arrays.items():
+        stored = np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
+        entries[name] = _Entry(stored.dtype.str, size, size + stored.nbytes, xxhash.xxh3_64_intdigest(stored.data))
+        padding = -stored.nbytes % _ALIGN
+        body += [stored.data, bytes(padding)]
+        size += stored.nbytes + padding
+    head = msgspec.json.encode(_Head(key, size, dict(documents.counts), entries))
+    head += b" " * (-len(head) % _ALIGN)
+    return b"".join([_PREFIX.pack(_MAGIC, FORMAT_VERSION, len(head), xxhash.xxh3_64_intdigest(head)), head, *body])
+
+
+def deserialize(key: str, data: Array, *, tokens: bool) -> Documents:
+    """Views of `data`, each one verified. `tokens=False` touches only what planning needs."""
+    if len(data) < _PREFIX.size:
+        raise Damaged
+    magic, version, head_size, checksum = _PREFIX.unpack_from(data.data)
+    raw_head, body = data[_PREFIX.size :][:head_size].data, data[_PREFIX.size + head_size :]
+    if (magic, version, checksum) != (_MAGIC, FORMAT_VERSION, xxhash.xxh3_64_intdigest(raw_head)):
+        raise Damaged
+    head = _decode_head(raw_head)
+    if head.key != key or head.size != len(body):
+        raise Damaged
+
+    def array(name: str) -> Array:
+        entry = head.arrays[name]
+        raw = body[entry.start : entry.stop]
+        if xxhash.xxh3_64_intdigest(raw.data) != entry.checksum:
+            raise Damaged
+        return raw.view(entry.dtype)
+
+    wanted = head.arrays if tokens else {}
+    return Documents(
+        array("offsets"),
+        array("lines"),
+        array("first_targets"),
+        {name.removeprefix("tokens/"): array(name) for name in wanted if name.startswith("tokens/")},
+        Ragged(array("attachments"), array("attachment_offsets")) if "attachments" in wanted else None,
+        head.counts,
+    )

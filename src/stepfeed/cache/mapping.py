@@ -1,0 +1,39 @@
+"""Maps a file without keeping it open.
+
+Before Python 3.13, `mmap.mmap` holds a descriptor per map, and a window's chunks would pass the usual limit of 1,024.
+"""
+
+import ctypes
+import mmap
+import os
+import weakref
+from pathlib import Path
+
+import numpy as np
+
+from stepfeed.documents import Array
+
+_SMALL = 32 << 10  # cheaper to read than to map
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64)
+_libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+_FAILED = ctypes.c_void_p(-1).value
+
+
+class _Map:
+    def __init__(self, address: int, size: int) -> None:
+        self.__array_interface__ = {"version": 3, "shape": (size,), "typestr": "|u1", "data": (address, True)}
+        weakref.finalize(self, _libc.munmap, address, size).atexit = False  # threads may still read at exit
+
+
+def map_file(path: Path) -> Array:
+    """The file's bytes, read-only. The map lives as long as any view of it."""
+    with open(path, "rb", buffering=0) as stream:
+        size = os.fstat(stream.fileno()).st_size
+        if size > _SMALL:
+            address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, stream.fileno(), 0)
+            if address != _FAILED:
+                return np.asarray(_Map(address, size))
+        return np.frombuffer(stream.read(), np.uint8)

@@ -1,0 +1,152 @@
+"""One source's way from records to documents."""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from stepfeed.documents import Documents, digest, offsets_of
+from stepfeed.encode.assemble import Group, assemble
+from stepfeed.encode.chat.encoder import ChatEncoder
+from stepfeed.encode.drafts import Draft, Text, Tokens
+from stepfeed.encode.options import Encoding
+from stepfeed.encode.shapes import Recogniser, string
+from stepfeed.encode.text import TextEncoder
+from stepfeed.encode.token_ids import token_draft
+from stepfeed.encode.tokenizer.base import MARK, Backend, Tokenizer
+from stepfeed.errors import BadRecord, ConfigError, DataError
+from stepfeed.once import Once
+from stepfeed.sources.records import Record
+
+ENCODING_VERSION = 1
+"""Enters cache keys. Raise it whenever the same record and options give another document."""
+
+_SAMPLE_CHARS, _SAMPLE_TEXT_CHARS = 8 << 10, 4 << 10
+
+Records = Iterable[tuple[int, Record]]
+
+
+class Encoder:
+    def __init__(self, options: Encoding, tokenizer: Tokenizer | None) -> None:
+        self._options, self._tokenizer = options, tokenizer
+        self._recogniser = Recogniser(options.format, options.fields)
+        self._texts = tokenizer and TextEncoder(tokenizer, options.drop_unknown, options.word_positions)
+        self._chats = tokenizer and ChatEncoder(options, tokenizer)
+        self.identity: dict[str, Any] = {
+            "tokenizer": tokenizer and tokenizer.identity,
+            "eos_token": tokenizer and tokenizer.named_id("eos_token"),
+            "format": options.format,
+            "fields": dict(options.fields or {}),
+            "drop_unknown": options.drop_unknown and tokenizer and tokenizer.named_id("unk_token"),
+            "word_positions": options.word_positions,
+            "keep_fields": sorted(options.keep_fields),
+            "escape_special_tokens": options.escape_special_tokens,
+            "train_on": options.train_on,
+            **(self._chats.identity if self._chats else {}),
+        }
+        """Everything but the records that a document depends on, by the argument that sets it."""
+        self.key = digest(ENCODING_VERSION, self.identity)
+
+    def has_mask(self, line: int, record: Record) -> bool:
+        """Whether the record is of a kind that says which tokens to train on. Fails as encoding it would."""
+        draft = self._drafts(line, record, Counter())[0]
+        if isinstance(draft, Tokens):
+            return "loss_mask" in draft.arrays
+        if draft.framed:
+            self._text_encoder().eos_id()
+        return draft.targets is not None
+
+    def checked_backend(self, source: str, sample: Callable[[], Iterable[Records]]) -> Callable[[], Backend]:
+        """The source's back end, chosen at first need from the first records of some fixed chunks."""
+
+        def choose() -> Backend:
+            texts = [text for records in sample() for text in self._first_texts(records)]
+            return self._text_encoder().tokenizer.backend(texts, source)
+
+        chosen = Once(choose)
+
+        def backend() -> Backend:
+            self._text_encoder().tokenizer.load()
+            return chosen.get()
+
+        return backend
+
+    def encode(self, records: Records, backend: Callable[[], Backend]) -> Documents:
+        counts: Counter[str] = Counter()
+        kept = self._options.keep_fields
+        lines: list[int] = []
+        attachments = []
+        texts: defaultdict[tuple[bool, ...], dict[int, Text]] = defaultdict(dict)
+        tokens: defaultdict[tuple[str, ...], dict[int, Tokens]] = defaultdict(dict)
+        for line, record in records:
+            for draft in self._drafts(line, record, counts):
+                if isinstance(draft, Text):
+                    texts[draft.targets is None, draft.framed, draft.marked][len(lines)] = draft
+                else:
+                    tokens[tuple(draft.arrays)][len(lines)] = draft
+                lines.append(line)
+                if kept:
+                    attachments.append({name: record[name] for name in kept if name in record})
+        groups = [
+            Group(list(alike), *self._text_encoder().encode(list(alike.values()), backend(), counts))
+            for alike in texts.values()
+        ]
+        for names, alike in tokens.items():
+            columns = {name: np.concatenate([draft.arrays[name] for draft in alike.values()]) for name in names}
+            lengths = [len(draft.arrays["input_ids"]) for draft in alike.values()]
+            groups.append(Group(list(alike), columns, offsets_of(lengths)))
+        return assemble(groups, lines, attachments, counts)
+
+    def _drafts(self, line: int, record: Record, counts: Counter[str]) -> list[Draft]:
+        try:
+            shape, fields = self._recogniser.recognise(record)
+            if shape == "tokens":
+                return [token_draft(fields, self._options.word_positions, counts)]
+            if self._chats is None:
+                raise ConfigError(_NO_TOKENIZER)
+            drafts: list[Draft]
+            if shape == "text":
+                drafts = [self._plain(string(fields, "text"), None)]
+            elif shape == "prompt_completion" and _are_plain(fields):
+                prompt, completion = fields["prompt"], fields["completion"]
+                if not completion:
+                    raise BadRecord("the completion is empty, so there is nothing to train on. Remove the record.")
+                start = 0 if self._options.train_on == "all" else len(prompt)
+                drafts = [self._plain(prompt + completion, [(start, len(prompt) + len(completion))])]
+            else:
+                drafts = list(self._chats.drafts(shape, fields, counts))
+            return drafts
+        except BadRecord as bad:
+            raise BadRecord(bad.reason, line) from None
+
+    def _plain(self, text: str, targets: list[tuple[int, int]] | None) -> Text:
+        if self._options.escape_special_tokens and self._chats and self._chats.specials.are_in(text):
+            if MARK in text:
+                raise BadRecord("the text holds U+FDD0, which escape_special_tokens reserves. Remove that character.")
+            return Text(text, targets, marked=True)
+        return Text(text, targets)
+
+    def _first_texts(self, records: Records) -> list[str]:
+        texts: list[str] = []
+        with suppress(BadRecord, DataError):  # raised at the step that needs the chunk
+            for line, record in itertools.islice(records, 64):
+                drafts = self._drafts(line, record, Counter())
+                texts += [draft.text[:_SAMPLE_TEXT_CHARS] for draft in drafts[:1] if isinstance(draft, Text)]
+                if sum(map(len, texts)) >= _SAMPLE_CHARS:
+                    break
+        return texts
+
+    def _text_encoder(self) -> TextEncoder:
+        if self._texts is None:
+            raise ConfigError(_NO_TOKENIZER)
+        return self._texts
+
+
+_NO_TOKENIZER = 'The records are text, so the feed needs a tokenizer, such as tokenizer="openai-community/gpt2".'
+
+
+def _are_plain(fields: Mapping[str, Any]) -> bool:
+    return len(fields) == 2 and all(isinstance(value, str) for value in fields.values())

@@ -1,0 +1,38 @@
+"""The options that decide which documents a source's records become."""
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from stepfeed.errors import ConfigError, brief, check_choice, check_flag
+from stepfeed.sources.source import Source
+
+TRAIN_ON = ("assistant", "last", "all")
+
+
+@dataclass(frozen=True)
+class Encoding:
+    drop_unknown: bool
+    word_positions: bool
+    keep_fields: Sequence[str]
+    escape_special_tokens: bool
+    chat_template: str | os.PathLike[str] | None
+    template_args: Mapping[str, Any] | None
+    role_markers: bool | Mapping[str, str]
+    train_on: str
+    split_turns: bool
+    format: str | None = None
+    fields: Mapping[str, str] | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("drop_unknown", "word_positions", "escape_special_tokens", "split_turns"):
+            check_flag(name, getattr(self, name))
+        check_choice("train_on", self.train_on, TRAIN_ON)
+        if not isinstance(self.keep_fields, list | tuple) or not all(isinstance(f, str) for f in self.keep_fields):
+            raise ConfigError(f"keep_fields must be a list of field names, not {brief(self.keep_fields)}.")
+
+    def of(self, source: Source) -> "Encoding":
+        own: dict[str, Any] = {field.name: getattr(source, field.name, None) for field in dataclasses.fields(self)}
+        return dataclasses.replace(self, **{name: value for name, value in own.items() if value is not None})

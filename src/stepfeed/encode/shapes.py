@@ -1,0 +1,103 @@
+"""Recognises a record's shape from its fields."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from stepfeed.errors import BadRecord, ConfigError, brief, check_choice
+from stepfeed.sources.records import Record
+
+
+class Shape(NamedTuple):
+    needs: tuple[str, ...]
+    takes: tuple[str, ...] = ()
+
+
+_CHAT = ("system", "tools", "functions")
+# In order of precedence: chat files often carry a rendered `text` too, and training on that would lose the masks.
+SHAPES = {
+    "tokens": Shape(
+        ("input_ids",), ("labels", "loss_mask", "attention_mask", "token_offsets", "word_pos", "morph_depth")
+    ),
+    "messages": Shape(("messages",), _CHAT),
+    "sharegpt": Shape(("conversations",), _CHAT),
+    "prompt_completion": Shape(("prompt", "completion"), _CHAT),
+    "alpaca": Shape(("instruction", "output"), ("input", "history", *_CHAT)),
+    "question_answer": Shape(("question", "answer"), _CHAT),
+    "text": Shape(("text",)),
+}
+_ALIASES = {"output": "response", "input": "context"}  # as in Dolly and GPTeacher
+_PREFERENCES = (("chosen", "rejected"), ("preferred_output", "non_preferred_output"))
+_MEDIA = ("images", "image", "videos", "video", "audios", "audio")
+_FIELDS = {name: None for shape in SHAPES.values() for name in shape.needs + shape.takes}
+
+
+class Recogniser:
+    def __init__(self, format: str | None, fields: Mapping[str, str] | None) -> None:
+        if not isinstance(fields or {}, Mapping) or not all(isinstance(name, str) for name in (fields or {}).values()):
+            raise ConfigError(f'fields must map names to names, as in {{"text": "content"}}, not {brief(fields)}.')
+        self._renamed = {check_choice("A key of fields", ours, _FIELDS): name for ours, name in (fields or {}).items()}
+        # Naming a field chooses the shapes that have it.
+        self._shapes = {
+            name: shape
+            for name, shape in SHAPES.items()
+            if format is None or name == check_choice("format", format, SHAPES)
+            if set(self._renamed) <= {*shape.needs, *shape.takes}
+        }
+        if not self._shapes:
+            among = "any one shape" if format is None else f"format={format!r}"
+            raise ConfigError(f"The fields {list(self._renamed)} do not belong to {among}. {_known(SHAPES, {})}")
+        self._chosen = format is not None or bool(fields)
+        self._seen: dict[tuple[str, ...], tuple[str, list[tuple[str, str]]]] = {}
+
+    def recognise(self, record: Record) -> tuple[str, dict[str, Any]]:
+        """The shape, and the record's fields under our names. A null field counts as absent."""
+        if None in record.values():
+            record = {name: value for name, value in record.items() if value is not None}
+        keys = tuple(record)
+        if (match := self._seen.get(keys)) is None:
+            match = self._match(keys)
+            if len(self._seen) < 1000:
+                self._seen[keys] = match
+        shape, names = match
+        fields = {ours: record[theirs] for ours, theirs in names}
+        if "media" in fields and fields.pop("media") not in ([], ""):
+            raise BadRecord(
+                "the record has images, video or audio, which are not supported yet. "
+                f"To train on its text alone, set format={shape!r} on the source."
+            )
+        return shape, fields
+
+    def _match(self, keys: tuple[str, ...]) -> tuple[str, list[tuple[str, str]]]:
+        if not self._chosen and any(set(pair) <= set(keys) for pair in _PREFERENCES):
+            raise BadRecord(
+                "the record is a preference pair, and those are not supported yet. To fine-tune on the preferred "
+                'answers, name the fields, as in Source(path, fields={"prompt": "prompt", "completion": "chosen"}).'
+            )
+        folded = {key.strip().lower(): key for key in keys} | {key: key for key in keys}
+        for name, shape in self._shapes.items():
+            found = {}
+            for ours in shape.needs + shape.takes:
+                wanted = [self._renamed[ours]] if ours in self._renamed else [ours, _ALIASES.get(ours, ours)]
+                if theirs := [folded[key] for key in wanted if key in folded]:
+                    found[ours] = theirs[0]
+            if set(shape.needs) <= set(found):
+                if not self._chosen and name not in ("text", "tokens"):
+                    found |= {"media": key for key in keys if key in _MEDIA}
+                return name, list(found.items())
+        raise BadRecord(
+            f"the record has the fields {brief(list(keys), 300)}, leaving out null ones, and these fit no shape. "
+            f"{_known(self._shapes, self._renamed)} "
+            'For other names, use Source(path, fields={"text": "your_field"}).'
+        )
+
+
+def _known(shapes: Mapping[str, Shape], renamed: Mapping[str, str]) -> str:
+    needs = {name: " + ".join(repr(renamed.get(ours, ours)) for ours in shape.needs) for name, shape in shapes.items()}
+    return "Expected " + "; or ".join(f"{fields} ({name})" for name, fields in needs.items()) + "."
+
+
+def string(fields: Mapping[str, Any], name: str) -> str:
+    value = fields[name]
+    if not isinstance(value, str):
+        raise BadRecord(f"{name} must be a string, not {brief(value)}. Mend or remove the record.")
+    return value

@@ -1,0 +1,69 @@
+"""Records that are already token ids."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from stepfeed.documents import IGNORE, Array
+from stepfeed.encode.drafts import Tokens
+from stepfeed.encode.words import WORD_FEATURES, word_features
+from stepfeed.errors import BadRecord, brief
+
+_LARGEST = 2**31 - 1
+_MASKS = ("loss_mask", "attention_mask")
+
+
+def token_draft(fields: Mapping[str, Any], word_positions: bool, counts: Counter[str]) -> Tokens:
+    ids = _numbers("input_ids", fields["input_ids"], None)
+    size = len(ids)
+    given = {name: _numbers(name, fields[name], size) for name in ("labels", *_MASKS) if name in fields}
+    arrays = {"input_ids": ids}
+    if "labels" in given or "loss_mask" in given:
+        labels = given.get("labels", ids)
+        arrays["loss_mask"] = mask = (labels != IGNORE) & (given.get("loss_mask", 1) == 1)
+        if (labels != ids)[mask].any():
+            arrays["labels"] = np.where(mask, labels, ids)
+    if word_positions:
+        arrays |= _words(fields, size)
+    if "attention_mask" in given:
+        real = given["attention_mask"] == 1
+        arrays = {name: array[real] for name, array in arrays.items()}
+        counts["masked_out_tokens"] += size - len(arrays["input_ids"])
+    if not len(arrays["input_ids"]):
+        raise BadRecord("the record has no tokens: its input_ids are empty or all masked out. Remove it.")
+    return Tokens(arrays)
+
+
+def _words(fields: Mapping[str, Any], size: int) -> dict[str, Array]:
+    if "token_offsets" in fields:
+        chars = _array("token_offsets", fields["token_offsets"], list[tuple[int, int]], "[start, stop] pairs", size)
+        derived = word_features(chars.reshape(-1, 2), np.array([0, size]))
+    else:
+        derived = {"word_pos": np.arange(size, dtype=np.int32), "morph_depth": np.zeros(size, np.int32)}
+    return derived | {name: _numbers(name, fields[name], size) for name in WORD_FEATURES if name in fields}
+
+
+def _numbers(name: str, value: object, size: int | None) -> Array:
+    is_mask = name in _MASKS
+    array = _array(name, value, list[int | bool] if is_mask else list[int], "whole numbers", size)
+    wrong = (array < 0) | (array > (1 if is_mask else _LARGEST))
+    if name == "labels":
+        wrong &= array != IGNORE
+    if wrong.any():
+        at = int(wrong.argmax())
+        allowed = "0 or 1" if is_mask else f"from 0 to {_LARGEST}" + (f", or {IGNORE}" if name == "labels" else "")
+        raise BadRecord(f"{name}[{at}] is {array[at]}, and must be {allowed}. Mend or remove the record.")
+    return array.astype(np.int32)
+
+
+def _array(name: str, value: object, kind: Any, items: str, size: int | None) -> Array:
+    try:
+        array = np.array(msgspec.convert(value, kind), np.int64)
+    except (msgspec.ValidationError, OverflowError) as error:
+        raise BadRecord(f"{name} must be a list of {items}, not {brief(value)} ({error}).") from None
+    if size is not None and len(array) != size:
+        raise BadRecord(f"{name} has {len(array)} entries and input_ids has {size}. They must be equally long.")
+    return array

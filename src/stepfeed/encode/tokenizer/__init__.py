@@ -1,0 +1,1 @@
+"""Tokenizers from wherever users keep them, behind one interface."""

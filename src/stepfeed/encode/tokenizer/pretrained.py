@@ -1,0 +1,146 @@
+"""A model's tokenizer files, from a folder or the Hub, and whether transformers would take them as they are."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from stepfeed.encode.tokenizer.definition import AddedToken, Definition, canonical
+from stepfeed.errors import ConfigError, brief, printable
+
+_FILES = (
+    "tokenizer_config.json",
+    "tokenizer.json",
+    "config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
+_GPT2_TOKENS = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")
+_CHANGES_IDS = ("auto_map", "add_prefix_space", "split_special_tokens", "fix_mistral_regex")
+
+
+class Pretrained:
+    @staticmethod
+    def in_folder(folder: Path) -> "Pretrained":
+        paths = [folder / name for name in _FILES] + sorted(folder.glob("additional_chat_templates/*.jinja"))
+        return Pretrained(str(folder), [path for path in paths if path.is_file()], None)
+
+    @staticmethod
+    def on_hub(name: str) -> "Pretrained":
+        """Prefers copies downloaded before, so that a restart needs no network and meets no new revision."""
+        import huggingface_hub as hub
+
+        paths: list[Path] = []
+        revision = None
+        try:
+            for file in _FILES:
+                path = hub.try_to_load_from_cache(name, file, revision=revision)
+                if path is None:
+                    try:
+                        path = hub.hf_hub_download(name, file, revision=revision)
+                    except hub.errors.RemoteEntryNotFoundError:
+                        continue
+                    except hub.errors.LocalEntryNotFoundError:  # offline: make do with what is there
+                        if file in _FILES[:2]:
+                            raise
+                if isinstance(path, str):
+                    paths.append(Path(path))
+                    revision = paths[0].parent.name
+        except Exception as error:  # the client's errors share no base
+            raise ConfigError(
+                f"The tokenizer {brief(name)} is no local path, and the Hugging Face Hub did not give it "
+                f"({type(error).__name__}). Check the name, the network, and `hf auth login` for a gated model."
+            ) from error
+        return Pretrained(name, paths, revision)
+
+    def __init__(self, name: str, paths: list[Path], revision: str | None) -> None:
+        self.name, self.revision = name, revision
+        self.files = {path.name: path.read_bytes() for path in paths}
+        self._config = self._json("config.json")
+        self._settings = self._json("tokenizer_config.json")
+        self._tokens = self._json("special_tokens_map.json")
+        by_type = "GPT2Tokenizer" if self._config.get("model_type") == "gpt2" else ""
+        named = self._settings.get("tokenizer_class") or self._config.get("tokenizer_class") or by_type
+        self._class = named.removesuffix("Fast")
+
+    def named_tokens(self, definition: Definition) -> dict[str, str]:
+        named = dict(_GPT2_TOKENS) if self._class == "GPT2Tokenizer" else {}
+        for token in definition.added_tokens:
+            if token.id == self._config.get("eos_token_id"):
+                named.setdefault("eos_token", token.content)
+        for name, token in self._merged_settings().items():
+            if name.endswith("_token") and not isinstance(token, bool):
+                named[name] = _content(token)
+        return {name: token for name, token in named.items() if token}
+
+    def chat_templates(self) -> dict[str, str]:
+        files = {
+            "default" if name == "chat_template.jinja" else name.removesuffix(".jinja"): data.decode()
+            for name, data in self.files.items()
+            if name.endswith(".jinja")
+        }
+        return files or templates_of(self._settings.get("chat_template"))
+
+    def stands_alone(self, definition: Definition) -> bool:
+        """Whether every version of transformers gives the ids of `tokenizer.json` itself.
+
+        Often it does not: a model's tokenizer class may rebuild the pipeline, and the other files may add tokens.
+        """
+        settings, model_type = self._merged_settings(), self._config.get("model_type")
+        if self._class == "GPT2Tokenizer":
+            same_pipeline = (
+                model_type in (None, "gpt2")
+                and definition.normalizer is None
+                and canonical(definition.pre_tokenizer) == {"type": "ByteLevel", "use_regex": True}
+                and not definition.model_options()
+                and not settings.get("add_bos_token")
+            )
+        else:
+            generic = self._class in ("PreTrainedTokenizer", "TokenizersBackend")
+            same_pipeline = (generic and model_type in (None, "llama")) or not (self._class or model_type)
+        listed = [
+            msgspec.convert({"id": int(number), **token}, AddedToken)
+            for number, token in settings.get("added_tokens_decoder", {}).items()
+        ]
+        mentioned = [*self.named_tokens(definition).values(), *self._json("added_tokens.json")]
+        for key in ("additional_special_tokens", "extra_special_tokens"):
+            more = settings.get(key) or []
+            mentioned += map(_content, more.values() if isinstance(more, dict) else more)
+        return (
+            same_pipeline
+            and not any(map(settings.get, _CHANGES_IDS))
+            and (not listed or sorted(listed, key=lambda token: token.id) == definition.added_tokens)
+            and not any(isinstance(token, dict) and _strips(token) for token in settings.values())
+            and set(mentioned) <= {token.content for token in definition.added_tokens}
+        )
+
+    def _merged_settings(self) -> dict[str, Any]:
+        return self._settings if "added_tokens_decoder" in self._settings else self._settings | self._tokens
+
+    def _json(self, name: str) -> dict[str, Any]:
+        try:
+            return dict(json.loads(self.files.get(name, b"{}")))
+        except (ValueError, TypeError) as error:
+            raise ConfigError(f"{name} of {printable(self.name)} is broken ({error}). Download it again.") from error
+
+
+def is_hub_name(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)) and not name.endswith((".json", ".model"))
+
+
+def templates_of(template: Any) -> dict[str, str]:
+    """Transformers keeps one template, a mapping of them, or a list of named ones."""
+    if isinstance(template, list):
+        return {entry["name"]: entry["template"] for entry in template}
+    return {"default": template} if isinstance(template, str) else dict(template or {})
+
+
+def _content(token: Any) -> str:
+    return str(token["content"] if isinstance(token, dict) else token or "")
+
+
+def _strips(token: dict[str, Any]) -> bool:
+    return any(map(token.get, ("lstrip", "rstrip", "single_word")))

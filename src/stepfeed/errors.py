@@ -1,0 +1,83 @@
+"""What stepfeed raises and warns. A message says what is wrong, where, and what to do about it."""
+
+import difflib
+import numbers
+import warnings
+from collections.abc import Collection
+
+
+class StepfeedError(Exception):
+    """The base of every error that stepfeed raises on purpose."""
+
+
+class ConfigError(StepfeedError):
+    """An argument or a recipe cannot work."""
+
+
+class DataError(StepfeedError):
+    """A file or one of its records cannot be used. `line` counts from 1."""
+
+    def __init__(self, reason: str, file: str | None = None, line: int | None = None) -> None:
+        place = "" if file is None else f"{printable(file)}: " if line is None else f"{printable(file)}:{line}: "
+        super().__init__(place + reason)
+        self.reason, self.file, self.line = reason, file, line
+
+
+class StateMismatchError(StepfeedError):
+    """A saved state belongs to another recipe or to other data."""
+
+
+class EngineError(StepfeedError):
+    """An inference engine failed."""
+
+
+class StepfeedWarning(UserWarning):
+    """The run goes on, but probably not as intended."""
+
+
+class BadRecord(Exception):
+    """Internal: a `DataError` in the making, raised where the file is not known. `line` counts from 0 in the chunk."""
+
+    def __init__(self, reason: str, line: int = 0) -> None:
+        super().__init__(reason)
+        self.reason, self.line = reason, line
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, StepfeedWarning, stacklevel=2)
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a file name or a record cannot drive the terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def brief(value: object, limit: int = 80) -> str:
+    text = repr(value[:limit] if isinstance(value, str | bytes | list) else value)
+    return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def suggest(name: object, known: Collection[str]) -> str:
+    """The second half of a message about an unknown name."""
+    nearest = difflib.get_close_matches(str(name), known, n=1)
+    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from {', '.join(map(repr, known))}."
+
+
+def check_int(name: str, value: object, minimum: int | None = None) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise ConfigError(f"{name} must be a whole number, not {brief(value)}.")
+    if minimum is not None and int(value) < minimum:
+        raise ConfigError(f"{name} must be at least {minimum}, not {value}.")
+    return int(value)
+
+
+def check_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ConfigError(f"{name} must be True or False, not {brief(value)}.")
+    return value
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ConfigError(f"{name} cannot be {brief(value)}. {suggest(value, choices)}")
+    return value

@@ -1,0 +1,33 @@
+"""Finds this process's data-parallel coordinates."""
+
+import os
+import sys
+
+from stepfeed.errors import ConfigError, brief, check_int
+
+
+def coordinates(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    """The arguments, or else `torch.distributed`, or else the environment, or else a single process."""
+    if rank is None or world_size is None:
+        distributed = getattr(sys.modules.get("torch"), "distributed", None)
+        if distributed is not None and distributed.is_available() and distributed.is_initialized():
+            found = distributed.get_rank(), distributed.get_world_size()
+        else:
+            found = _from_environment("RANK"), _from_environment("WORLD_SIZE")
+        world_size = (1 if found[1] is None else found[1]) if world_size is None else world_size
+        if rank is None:
+            # Guessing 0 would have every rank train on the same rows.
+            rank = 0 if check_int("world_size", world_size, 1) == 1 else found[0]
+            if rank is None:
+                raise ConfigError(f"world_size is {world_size}, but the rank is unknown. Pass rank, or set RANK.")
+    rank, world_size = check_int("rank", rank, 0), check_int("world_size", world_size, 1)
+    if rank >= world_size:
+        raise ConfigError(f"rank must be below world_size, but rank is {rank} and world_size is {world_size}.")
+    return rank, world_size
+
+
+def _from_environment(name: str) -> int | None:
+    value = os.environ.get(name, "").strip()
+    if value and not value.isdecimal():
+        raise ConfigError(f"The environment variable {name} must be a number, not {brief(value)}.")
+    return int(value) if value else None

@@ -1,0 +1,89 @@
+"""Background threads that run tasks in the order given.
+
+`ThreadPoolExecutor` would finish all its queued work before the interpreter could exit.
+"""
+
+import atexit
+import os
+import queue
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_MOST_BY_DEFAULT = 16
+_JOIN_SECONDS = 5.0
+_running: "weakref.WeakSet[Workers]" = weakref.WeakSet()
+
+
+def default_workers() -> int:
+    """This rank's share of the cores, and at least two, so that reading overlaps encoding."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return min(max(cores // max(int(ranks) if ranks.isdecimal() else 1, 1), 2), _MOST_BY_DEFAULT)
+
+
+class Workers:
+    """With no threads, a task runs as it is submitted. A task may wait for any that was submitted before it."""
+
+    def __init__(self, count: int) -> None:
+        self._pid = os.getpid()
+        self._stopped = False
+        self._tasks: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
+        self._threads = [threading.Thread(target=self._work, name=f"stepfeed-{n}", daemon=True) for n in range(count)]
+        _running.add(self)
+        for thread in self._threads:
+            thread.start()
+
+    @property
+    def usable(self) -> bool:
+        """False once stopped, and in a forked child, which has none of the threads."""
+        return not self._stopped and self._pid == os.getpid()
+
+    def submit(self, task: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        if self._threads:
+            self._tasks.put((future, task))
+            if self._stopped:
+                future.cancel()
+        else:
+            future.set_result(task())
+        return future
+
+    def stop(self) -> None:
+        """Cancel what has not begun. Takes no lock, since the garbage collector may call it in any thread."""
+        self._stopped = True
+        self._tasks.put(None)
+
+    def join(self) -> None:
+        deadline = time.monotonic() + _JOIN_SECONDS
+        for thread in self._threads:
+            thread.join(max(deadline - time.monotonic(), 0))
+
+    def _work(self) -> None:
+        while (item := self._tasks.get()) is not None:
+            self._run(*item)
+            del item  # or an idle thread would keep its last window mapped
+        self._tasks.put(None)
+
+    def _run(self, future: Future[T], task: Callable[[], T]) -> None:
+        if self._stopped:
+            future.cancel()
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(task())
+            except BaseException as error:  # a Rust panic is no Exception, and whoever waits must hear of it
+                future.set_exception(error)
+
+
+@atexit.register
+def _stop_all() -> None:
+    """A thread that is still in native code when the interpreter goes down can abort the process."""
+    for workers in (running := list(_running)):
+        workers.stop()
+    for workers in running:
+        workers.join()

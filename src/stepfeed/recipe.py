@@ -1,0 +1,133 @@
+"""Reads a recipe: a YAML file whose sections are `data` and `train`. Relative paths start at the recipe."""
+
+import inspect
+import math
+import os
+import re
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from stepfeed.errors import ConfigError, brief, printable, suggest
+from stepfeed.sources.source import Source
+
+_SECTIONS = ("data", "train")
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads `3e-4` as a number and a date as text, and refuses a key given twice."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = [key.value for key, _ in node.value]
+        for at, (key, _) in enumerate(node.value):
+            if key.value in keys[:at]:
+                raise yaml.MarkedYAMLError(problem=f"the key {key.value!r} is given twice", problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    path: Path
+    sections: dict[str, Any]
+
+    @staticmethod
+    def load(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> "Recipe":
+        """`overrides` look like `data.seq_len=512`."""
+        path = Path(path).absolute()
+        try:
+            sections = _parse(path.read_bytes(), printable(str(path)))
+        except OSError as error:
+            raise ConfigError(f"The recipe {printable(str(path))} cannot be read ({error.strerror}).") from error
+        recipe = Recipe(path, sections)
+        recipe.check_keys("the recipe", sections, _SECTIONS)
+        for override in overrides:
+            _override(sections, override)
+        recipe.check_keys("--set", sections, _SECTIONS)
+        return recipe
+
+    def section(self, name: str, known: Collection[str]) -> dict[str, Any]:
+        section = self.sections.get(name) or {}
+        self.check_keys(name, section, known)
+        return dict(section)
+
+    def data(self, feed: inspect.Signature, overrides: Mapping[str, Any]) -> dict[str, Any]:
+        """The arguments of `Feed`. `overrides` come from a program, so their paths are left alone."""
+        data = self.section("data", feed.parameters)
+        self.check_keys("the overrides", overrides, feed.parameters)
+        if "sources" in data:
+            listed = data["sources"] if isinstance(data["sources"], list) else [data["sources"]]
+            data["sources"] = [self._source(source) for source in listed]
+        for name in ("tokenizer", "chat_template"):
+            if name in data:
+                data[name] = self.path_or_name(data[name])
+        if isinstance(data.get("cache_dir"), str):
+            data["cache_dir"] = self.resolve(data["cache_dir"])
+        if data.get("epochs") == "inf":
+            data["epochs"] = math.inf
+        data |= overrides
+        for name, parameter in feed.parameters.items():
+            if parameter.default is parameter.empty and name not in data:
+                raise self.error(f"data.{name} is missing. Add it.")
+        return data
+
+    def resolve(self, path: str) -> str:
+        return path if "://" in path else os.path.normpath(self.path.parent / os.path.expanduser(path))
+
+    def path_or_name(self, value: Any) -> Any:
+        """A path if it exists beside the recipe or is spelled as one; otherwise a Hub name or a template."""
+        if not isinstance(value, str) or "{" in value:
+            return value
+        spelled = value.startswith((".", "~")) or value.endswith((".json", ".model", ".jinja"))
+        return self.resolve(value) if spelled or os.path.exists(self.resolve(value)) else value
+
+    def check_keys(self, where: str, mapping: object, known: Collection[str]) -> None:
+        if not isinstance(mapping, Mapping):
+            raise self.error(f"{where} must be a mapping with keys such as {next(iter(known))!r}, not {brief(mapping)}.")
+        for key in mapping:
+            if key not in known:
+                raise self.error(f"unknown key {brief(key)} in {where}. {suggest(key, known)}")
+
+    def error(self, message: str) -> ConfigError:
+        return ConfigError(f"{printable(str(self.path))}: {message}")
+
+    def _source(self, source: object) -> str | Source:
+        if isinstance(source, str):
+            return self.resolve(source)
+        self.check_keys("data.sources", source, inspect.signature(Source).parameters)
+        options = dict(source)  # type: ignore[call-overload]
+        if not isinstance(options.get("path"), str):
+            raise self.error("each entry of data.sources needs a path.")
+        options["path"] = self.resolve(options["path"])
+        options["chat_template"] = self.path_or_name(options.get("chat_template"))
+        return Source(**options)
+
+
+def _parse(text: bytes | str, where: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ConfigError(f"{where}{line}: invalid YAML ({printable(str(error.problem))}). Mend it.") from None
+    except yaml.YAMLError as error:
+        raise ConfigError(f"{where}: this is not a YAML recipe ({brief(str(error))}). Check the path.") from None
+
+
+def _override(sections: dict[str, Any], override: str) -> None:
+    key, equals, value = override.partition("=")
+    *parents, last = key.strip().split(".")
+    if not equals or not parents:
+        raise ConfigError(f"--set takes section.key=value, such as data.seq_len=512, not {brief(override)}.")
+    place = sections
+    for parent in parents:
+        if place.get(parent) is None:
+            place[parent] = {}
+        if not isinstance(place := place[parent], dict):
+            raise ConfigError(f"--set {printable(key)}: {parent} is not a mapping, so set it as a whole.")
+    place[last] = _parse(value, f"--set {printable(key)}")

@@ -1,0 +1,1 @@
+"""Finding files, cutting them into chunks, and parsing records."""
