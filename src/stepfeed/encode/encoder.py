@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -11,13 +11,14 @@ import numpy as np
 from stepfeed.documents import Documents, digest, offsets_of
 from stepfeed.encode.assemble import Group, assemble
 from stepfeed.encode.chat.encoder import ChatEncoder
+from stepfeed.encode.chat.specials import refuse_marks
 from stepfeed.encode.drafts import Draft, Text, Tokens
 from stepfeed.encode.options import Encoding
 from stepfeed.encode.shapes import Recogniser, string
 from stepfeed.encode.text import TextEncoder
 from stepfeed.encode.token_ids import token_draft
-from stepfeed.encode.tokenizer.base import MARK, Backend, Tokenizer
-from stepfeed.errors import BadRecord, ConfigError, DataError
+from stepfeed.encode.tokenizer.base import Backend, Tokenizer
+from stepfeed.errors import BadRecord, ConfigError, DataError, brief
 from stepfeed.once import Once
 from stepfeed.sources.records import Record
 
@@ -100,14 +101,13 @@ class Encoder:
             groups.append(Group(list(alike), columns, offsets_of(lengths)))
         return assemble(groups, lines, attachments, counts)
 
-    def _drafts(self, line: int, record: Record, counts: Counter[str]) -> list[Draft]:
+    def _drafts(self, line: int, record: Record, counts: Counter[str]) -> Sequence[Draft]:
         try:
             shape, fields = self._recogniser.recognise(record)
             if shape == "tokens":
                 return [token_draft(fields, self._options.word_positions, counts)]
             if self._chats is None:
                 raise ConfigError(_NO_TOKENIZER)
-            drafts: list[Draft]
             if shape == "text":
                 drafts = [self._plain(string(fields, "text"), None)]
             elif shape == "prompt_completion" and _are_plain(fields):
@@ -117,15 +117,16 @@ class Encoder:
                 start = 0 if self._options.train_on == "all" else len(prompt)
                 drafts = [self._plain(prompt + completion, [(start, len(prompt) + len(completion))])]
             else:
-                drafts = list(self._chats.drafts(shape, fields, counts))
+                drafts = self._chats.drafts(shape, fields, counts)
+            for draft in drafts:
+                _refuse_surrogates(draft.text)
             return drafts
         except BadRecord as bad:
             raise BadRecord(bad.reason, line) from None
 
     def _plain(self, text: str, targets: list[tuple[int, int]] | None) -> Text:
         if self._options.escape_special_tokens and self._chats and self._chats.specials.are_in(text):
-            if MARK in text:
-                raise BadRecord("the text holds U+FDD0, which escape_special_tokens reserves. Remove that character.")
+            refuse_marks(text)
             return Text(text, targets, marked=True)
         return Text(text, targets)
 
@@ -150,3 +151,12 @@ _NO_TOKENIZER = 'The records are text, so the feed needs a tokenizer, such as to
 
 def _are_plain(fields: Mapping[str, Any]) -> bool:
     return len(fields) == 2 and all(isinstance(value, str) for value in fields.values())
+
+
+def _refuse_surrogates(text: str) -> None:
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            near = brief(text[max(error.start - 20, 0) : error.end + 20])
+            raise BadRecord(f"the text holds half of a surrogate pair, near {near}. Remove that character.") from None

@@ -17,6 +17,7 @@ _LEFT_OUT = {
     "dropped_reasoning": (
         "turn(s) of {source} lose their reasoning, since split_turns=False keeps conversations as the template renders them"
     ),
+    "trailing_messages": None,
     "unknown_tokens": None,
     "masked_out_tokens": None,
 }

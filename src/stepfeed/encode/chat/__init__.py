@@ -1,0 +1,1 @@
+"""Conversations to text with targets, from any unmodified chat template."""

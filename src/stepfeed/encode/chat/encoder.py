@@ -1,0 +1,118 @@
+"""Chooses a source's chat template, and takes its records to drafts."""
+
+import functools
+import os
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from stepfeed.encode.chat.conversation import read_conversation
+from stepfeed.encode.chat.specials import Specials
+from stepfeed.encode.drafts import Text
+from stepfeed.encode.options import Encoding
+from stepfeed.encode.tokenizer.base import Tokenizer
+from stepfeed.encode.tokenizer.pretrained import templates_of
+from stepfeed.errors import ConfigError, brief, check_choice, printable
+from stepfeed.once import Once
+
+if TYPE_CHECKING:
+    from stepfeed.encode.chat.drafter import Drafter
+
+_MARKERS = {role: f"<{role}>" for role in ("system", "user", "assistant", "tool")}
+_MARKER_TEMPLATE = (
+    "{{ opening }}{% for message in messages %}"
+    "{{ markers[message['role']] + '\\n' + message['content'] }}"
+    "{{ (eos_token if message['role'] == 'assistant' else '') + '\\n' }}"
+    "{% endfor %}{{ markers['assistant'] + '\\n' if add_generation_prompt }}"
+)
+
+
+class ChatEncoder:
+    def __init__(self, options: Encoding, tokenizer: Tokenizer) -> None:
+        self._escapes, self._always_marks = options.escape_special_tokens, not tokenizer.reads_special_tokens
+        self.specials = Specials(tokenizer.special_tokens)
+        variables: dict[str, Any] = dict(tokenizer.named_tokens)
+        markers = None
+        if options.chat_template is not None:
+            templates = _given_templates(options.chat_template)
+        elif options.role_markers is not False:
+            templates, markers = {"default": _MARKER_TEMPLATE}, _markers(options.role_markers)
+            variables |= {"markers": markers, "opening": variables.get("bos_token", "") if tokenizer.prefix else ""}
+        else:
+            templates = dict(tokenizer.chat_templates)
+        arguments = _arguments(options.template_args)
+        self.identity: dict[str, Any] = {
+            "chat_template": templates,
+            "template_args": arguments,
+            "role_markers": markers,
+            "keep_turns_together": not options.split_turns,
+            "named_tokens": templates and dict(tokenizer.named_tokens),
+        }
+        eos = tokenizer.named_tokens.get("eos_token", "")
+        self._has_tools = bool(arguments.get("tools"))
+        self._drafters = {
+            name: Once(functools.partial(_drafter, source, variables | arguments, eos, options))
+            for name, source in templates.items()
+        }
+
+    def drafts(self, shape: str, fields: Mapping[str, Any], counts: Counter[str]) -> list[Text]:
+        conversation = read_conversation(shape, self.specials.hide(fields) if self._escapes else fields)
+        name = "tool_use" if (conversation.tools or self._has_tools) and "tool_use" in self._drafters else "default"
+        if name not in self._drafters:
+            raise ConfigError(
+                "The records are conversations, and the tokenizer has no chat template. Use an instruct model's "
+                "tokenizer, pass chat_template=…, or set role_markers=True for plain <user> and <assistant> markers."
+            )
+        return [
+            self.specials.mark(draft)
+            if self._always_marks or (self._escapes and self.specials.are_hidden_in(draft.text))
+            else draft
+            for draft in self._drafters[name].get().drafts(conversation, counts)
+        ]
+
+
+def _drafter(source: str, variables: Mapping[str, Any], eos: str, options: Encoding) -> "Drafter":
+    # Plain text never pays for importing Jinja.
+    from stepfeed.encode.chat.drafter import Drafter
+    from stepfeed.encode.chat.template import Template
+
+    return Drafter(Template(source, variables), eos, options.train_on, options.split_turns)
+
+
+def _given_templates(given: object) -> dict[str, str]:
+    if isinstance(given, str) and ("{{" in given or "{%" in given):
+        return {"default": given}
+    if not isinstance(given, str | os.PathLike):
+        raise ConfigError(f"chat_template must be Jinja text or a file's path, not {brief(given)}.")
+    try:
+        path = Path(given).expanduser()
+        text = path.read_text("utf-8-sig")
+        return templates_of(msgspec.json.decode(text)["chat_template"] if path.suffix == ".json" else text)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise ConfigError(
+            f"chat_template {printable(str(given))} is neither Jinja text nor a file that holds a template "
+            f"({type(error).__name__}). Check the path."
+        ) from error
+
+
+def _markers(given: object) -> dict[str, str]:
+    if given is True:
+        return _MARKERS
+    if not isinstance(given, Mapping) or not all(isinstance(marker, str) and marker for marker in given.values()):
+        raise ConfigError(f'role_markers must be True, or like {{"user": "Question:"}}, not {brief(given)}.')
+    return _MARKERS | {check_choice("A key of role_markers", role, _MARKERS): text for role, text in given.items()}
+
+
+def _arguments(given: object) -> dict[str, Any]:
+    """As JSON, since they enter the cache key and the state."""
+    try:
+        arguments = msgspec.json.decode(msgspec.json.encode(given or {}), type=dict[str, Any])
+    except (TypeError, msgspec.ValidationError):
+        raise ConfigError(f"template_args must map names to JSON values, not {brief(given)}.") from None
+    for name in ("messages", "add_generation_prompt"):
+        if name in arguments:
+            raise ConfigError(f"template_args cannot set {name}, which stepfeed sets itself. Remove it.")
+    return arguments

@@ -1,0 +1,82 @@
+"""Runs a chat template as transformers does, but with a date that never changes."""
+
+import datetime
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn, TypeAlias
+
+import jinja2
+import jinja2.ext
+import jinja2.nodes
+import jinja2.parser
+import jinja2.sandbox
+
+from stepfeed.errors import BadRecord, ConfigError, brief
+
+Spelled: TypeAlias = dict[str, Any]
+"""A message or a tool as the template gets it."""
+
+_DATE = "2025-01-01"
+
+
+class Refused(BadRecord):
+    """The template raised an error."""
+
+
+class _Generation(jinja2.ext.Extension):
+    """Accepts `{% generation %}`, and ignores it: masks are found in the same way for every template."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
+        line = next(parser.stream).lineno
+        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+class Template:
+    def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
+        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
+        )
+        environment.filters["tojson"] = _to_json
+        del environment.filters["random"], environment.globals["lipsum"]  # a batch is a pure function
+        try:
+            self._template = environment.from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise ConfigError(
+                f"Line {error.lineno} of the chat template is not valid Jinja ({brief(error.message, 200)}). Mend it."
+            ) from None
+        clock = {"strftime_now": _date(variables.get("date", _DATE)).strftime}
+        self._variables = {**environment.globals, "raise_exception": _raise, "documents": None, **clock, **variables}
+        self.tools: Sequence[Spelled] | None = self._variables.pop("tools", None)
+        """From `template_args`, for records that bring none."""
+
+    def render(self, messages: Sequence[Spelled], tools: Sequence[Spelled] | None = None, prompt: bool = False) -> str:
+        """`prompt` adds the generation prompt."""
+        given = {**self._variables, "messages": messages, "tools": tools, "add_generation_prompt": prompt}
+        try:
+            # `Template.render` would copy the globals through a ChainMap, which takes longer than a short chat.
+            return "".join(self._template.root_render_func(self._template.new_context(given, shared=True)))
+        except Exception as error:  # a template can raise anything
+            raise Refused(
+                f"the chat template refuses the conversation: {brief(str(error), 300)}. "
+                "Mend the record, or use a chat_template that supports it."
+            ) from None
+
+
+def _date(value: object) -> datetime.datetime:
+    try:
+        return datetime.datetime.fromisoformat(str(value))
+    except ValueError:
+        raise ConfigError(f"template_args['date'] must look like {_DATE!r}, not {brief(value)}.") from None
+
+
+def _raise(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(
+    value: Any, ensure_ascii: bool = False, indent: int | None = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    """Jinja's own filter escapes HTML and sorts keys."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
