@@ -94,16 +94,17 @@ class Batch(MutableMapping[str, Any]):
         arrays = {key: as_tensor(value).to(device, non_blocking=non_blocking, copy=True) for key, value in self.items()}
         return dataclasses.replace(self, _arrays=arrays)
 
-    def model_inputs(self, model: Any, *, attend_across: bool = False) -> dict[str, Any]:
+    def model_inputs(self, model: Any, *, attend_across: bool = False, labels: bool = True) -> dict[str, Any]:
         """Keyword arguments with which a transformers model keeps documents apart and divides by `loss_divisor`.
 
         The first call tries the model on a few tokens, and raises `ConfigError` if it cannot do either.
-        `attend_across=True` lets a row's documents see each other, which any model can.
+        `attend_across=True` lets a row's documents see each other, which any model can. `labels=False` leaves the
+        loss to the caller.
         """
         import_torch()
         from stepfeed.batch.model_inputs import model_inputs
 
-        return model_inputs(self, model, attend_across)
+        return model_inputs(self, model, attend_across, labels)
 
 
 def _on_host(array: Any) -> Array:
