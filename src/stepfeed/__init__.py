@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from stepfeed.errors import ConfigError, DataError, EngineError, StateMismatchError, StepfeedError, StepfeedWarning
+from stepfeed.errors import ConfigError, DataError, EngineError, StateMismatchError, StepfeedError, StepfeedWarning, StorageError
 
 if TYPE_CHECKING:
     from stepfeed.batch.batch import Batch
@@ -23,6 +23,7 @@ __all__ = [
     "StateMismatchError",
     "StepfeedError",
     "StepfeedWarning",
+    "StorageError",
 ]
 
 # Imported at first use, so that `stepfeed --help` does not wait for NumPy.

@@ -34,6 +34,14 @@ class Ragged(NamedTuple):
         return Ragged(self.values[keep], offsets_of(keep)[self.offsets])
 
 
+class Extent(NamedTuple):
+    """What is known of a strand's chunk only once it has been read."""
+
+    size: int
+    """In bytes, after decompression."""
+    last: bool
+
+
 @dataclass(frozen=True)
 class Documents:
     """The documents of one chunk."""
@@ -49,7 +57,10 @@ class Documents:
     attachments: Ragged | None = None
     """One JSON object per document, as bytes, for what is not per token."""
     counts: Mapping[str, int] = field(default_factory=dict)
-    """What encoding left out, by kind."""
+    """The number of records, and what encoding left out, by kind."""
+    bad: Sequence[tuple[int, str]] = ()
+    """The line and the reason of each bad record."""
+    extent: Extent | None = None
 
     def __len__(self) -> int:
         return len(self.lines)

@@ -1,9 +1,11 @@
 """What stepfeed raises and warns. A message says what is wrong, where, and what to do about it."""
 
 import difflib
+import importlib
 import numbers
 import warnings
 from collections.abc import Collection
+from typing import Any
 
 
 class StepfeedError(Exception):
@@ -23,6 +25,10 @@ class DataError(StepfeedError):
         self.reason, self.file, self.line = reason, file, line
 
 
+class StorageError(StepfeedError):
+    """Object storage stays out of reach, or the cache cannot do what was asked of it. The data is not at fault."""
+
+
 class StateMismatchError(StepfeedError):
     """A saved state belongs to another recipe or to other data."""
 
@@ -36,15 +42,25 @@ class StepfeedWarning(UserWarning):
 
 
 class BadRecord(Exception):
-    """Internal: a `DataError` in the making, raised where the file is not known. `line` counts from 0 in the chunk."""
+    """Internal: a record cannot be used, whatever its neighbours are. Its place is added by whoever knows it."""
 
-    def __init__(self, reason: str, line: int = 0) -> None:
+    def __init__(self, reason: str) -> None:
         super().__init__(reason)
-        self.reason, self.line = reason, line
+        self.reason = reason
 
 
 def warn(message: str) -> None:
     warnings.warn(message, StepfeedWarning, stacklevel=2)
+
+
+def optional(module: str, needed_for: str, extra: str) -> Any:
+    """Import a library that one of the extras installs."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ConfigError(
+            f"{needed_for} needs {module}, which cannot be imported ({error}). Install stepfeed's `{extra}` extra."
+        ) from error
 
 
 def printable(text: str) -> str:
@@ -69,6 +85,12 @@ def check_int(name: str, value: object, minimum: int | None = None) -> int:
     if minimum is not None and int(value) < minimum:
         raise ConfigError(f"{name} must be at least {minimum}, not {value}.")
     return int(value)
+
+
+def check_fraction(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < 1:
+        raise ConfigError(f"{name} must be a number from 0 to below 1, not {brief(value)}.")
+    return float(value)
 
 
 def check_flag(name: str, value: object) -> bool:

@@ -1,9 +1,11 @@
 """Reads a recipe: a YAML file whose sections are `data` and `train`. Relative paths start at the recipe."""
 
+import importlib
 import inspect
 import math
 import os
 import re
+import sys
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -87,6 +89,18 @@ class Recipe:
         spelled = value.startswith((".", "~")) or value.endswith((".json", ".model", ".jinja"))
         return self.resolve(value) if spelled or os.path.exists(self.resolve(value)) else value
 
+    def function(self, name: object) -> Any:
+        """From `module:function`. A module beside the recipe is found too."""
+        module, colon, function = str(name).partition(":")
+        if not colon:
+            raise self.error(f"name a function as module:function, not {brief(name)}.")
+        if str(self.path.parent) not in sys.path:
+            sys.path.append(str(self.path.parent))
+        try:
+            return getattr(importlib.import_module(module.removesuffix(".py")), function)
+        except Exception as error:  # the module is the user's, and can raise anything
+            raise self.error(f"{brief(name)} cannot be imported ({brief(error, 200)}). Check the name.") from error
+
     def check_keys(self, where: str, mapping: object, known: Collection[str]) -> None:
         if not isinstance(mapping, Mapping):
             raise self.error(f"{where} must be a mapping with keys such as {next(iter(known))!r}, not {brief(mapping)}.")
@@ -106,6 +120,10 @@ class Recipe:
             raise self.error("each entry of data.sources needs a path.")
         options["path"] = self.resolve(options["path"])
         options["chat_template"] = self.path_or_name(options.get("chat_template"))
+        if options.get("transform") is not None:
+            options["transform"] = self.function(options["transform"])
+        if type(options.get("version")) in (int, float):
+            options["version"] = str(options["version"])
         return Source(**options)
 
 
@@ -124,10 +142,14 @@ def _override(sections: dict[str, Any], override: str) -> None:
     *parents, last = key.strip().split(".")
     if not equals or not parents:
         raise ConfigError(f"--set takes section.key=value, such as data.seq_len=512, not {brief(override)}.")
-    place = sections
+    place: Any = sections
     for parent in parents:
-        if place.get(parent) is None:
-            place[parent] = {}
-        if not isinstance(place := place[parent], dict):
-            raise ConfigError(f"--set {printable(key)}: {parent} is not a mapping, so set it as a whole.")
+        if isinstance(place, list) and parent.isdecimal() and int(parent) < len(place):
+            place = place[int(parent)]
+        elif isinstance(place, dict):
+            place[parent] = place = {} if place.get(parent) is None else place[parent]
+        else:
+            place = None
+    if not isinstance(place, dict):
+        raise ConfigError(f"--set {printable(key)}: {'.'.join(parents)} is not a mapping, so set it as a whole.")
     place[last] = _parse(value, f"--set {printable(key)}")

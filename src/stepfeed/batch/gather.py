@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stepfeed.batch.window import Window
-from stepfeed.documents import IGNORE, Array
+from stepfeed.documents import IGNORE, Array, offsets_of
 
 _KEYS = ("input_ids", "labels", "position_ids", "document_ids")
 
@@ -45,6 +45,19 @@ def share(parts: Sequence[Part], first: int, count: int) -> list[Part]:
             shared.append(Part(window, low, high))
         first -= stop - start
     return shared
+
+
+def pick(parts: Sequence[Part], places: Array, first: int, count: int) -> tuple[list[Part], Array]:
+    """As `share`, where the parts' rows go to `places` in the step. Also gives the order that puts them there."""
+    own = np.flatnonzero((places >= first) & (places < first + count))
+    edges = offsets_of([stop - start for _, start, stop in parts])
+    bounds = own.searchsorted(edges).tolist()
+    picked = [
+        Part(window, start + int(own[low] - edge), start + int(own[high - 1] - edge) + 1)
+        for (window, start, _), edge, low, high in zip(parts, edges, bounds, bounds[1:], strict=False)
+        if low < high
+    ]
+    return picked, np.append(np.argsort(places[own]), np.arange(len(own), count))
 
 
 def gather(parts: Sequence[Part], rows: int, width: int, pad_id: int, extras: Sequence[str]) -> dict[str, Array]:

@@ -6,7 +6,8 @@ import msgspec
 import numpy as np
 import xxhash
 
-from stepfeed.documents import Array, Documents, Ragged
+from stepfeed.documents import Array, Documents, Extent, Ragged
+from stepfeed.errors import printable
 
 FORMAT_VERSION = 1
 _MAGIC = b"stepfeed"
@@ -27,15 +28,19 @@ class _Entry(msgspec.Struct):
 
 class _Head(msgspec.Struct):
     key: str
+    file: str
     size: int
     counts: dict[str, int]
+    bad: list[tuple[int, str]]
+    extent: Extent | None
     arrays: dict[str, _Entry]
 
 
 _decode_head = msgspec.json.Decoder(_Head).decode
 
 
-def serialize(key: str, documents: Documents) -> bytes:
+def serialize(key: str, file: str, documents: Documents) -> bytes:
+    """`file` is only for people who look through the cache."""
     arrays = {"offsets": documents.offsets, "lines": documents.lines, "first_targets": documents.first_targets}
     arrays |= {f"tokens/{name}": array for name, array in documents.tokens.items()}
     if documents.attachments is not None:
@@ -48,20 +53,30 @@ def serialize(key: str, documents: Documents) -> bytes:
         padding = -stored.nbytes % _ALIGN
         body += [stored.data, bytes(padding)]
         size += stored.nbytes + padding
-    head = msgspec.json.encode(_Head(key, size, dict(documents.counts), entries))
+    bad = [(line, printable(reason)) for line, reason in documents.bad]
+    head = msgspec.json.encode(_Head(key, printable(file), size, dict(documents.counts), bad, documents.extent, entries))
     head += b" " * (-len(head) % _ALIGN)
     return b"".join([_PREFIX.pack(_MAGIC, FORMAT_VERSION, len(head), xxhash.xxh3_64_intdigest(head)), head, *body])
 
 
-def deserialize(key: str, data: Array, *, tokens: bool) -> Documents:
-    """Views of `data`, each one verified. `tokens=False` touches only what planning needs."""
+def file_of(data: Array) -> str:
+    """The data file that a chunk was encoded from."""
+    return _split(data)[0].file
+
+
+def _split(data: Array) -> tuple[_Head, Array]:
     if len(data) < _PREFIX.size:
         raise Damaged
     magic, version, head_size, checksum = _PREFIX.unpack_from(data.data)
     raw_head, body = data[_PREFIX.size :][:head_size].data, data[_PREFIX.size + head_size :]
     if (magic, version, checksum) != (_MAGIC, FORMAT_VERSION, xxhash.xxh3_64_intdigest(raw_head)):
         raise Damaged
-    head = _decode_head(raw_head)
+    return _decode_head(raw_head), body
+
+
+def deserialize(key: str, data: Array, *, tokens: bool) -> Documents:
+    """Views of `data`, each one verified. `tokens=False` touches only what planning needs."""
+    head, body = _split(data)
     if head.key != key or head.size != len(body):
         raise Damaged
 
@@ -80,4 +95,6 @@ def deserialize(key: str, data: Array, *, tokens: bool) -> Documents:
         {name.removeprefix("tokens/"): array(name) for name in wanted if name.startswith("tokens/")},
         Ragged(array("attachments"), array("attachment_offsets")) if "attachments" in wanted else None,
         head.counts,
+        head.bad,
+        head.extent,
     )

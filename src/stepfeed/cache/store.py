@@ -1,26 +1,45 @@
 """Finds a chunk in the cache, or has it encoded and publishes it."""
 
 import os
+import threading
+import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import NamedTuple
 
-import platformdirs
+import numpy as np
 
 from stepfeed.cache.claims import claim
-from stepfeed.cache.format import FORMAT_VERSION, Damaged, deserialize, serialize
-from stepfeed.cache.mapping import map_file
+from stepfeed.cache.format import Damaged, deserialize, serialize
+from stepfeed.cache.inventory import CHUNKS, local_folder, parse_size, shrink
 from stepfeed.documents import Documents
-from stepfeed.errors import ConfigError, brief, printable, warn
+from stepfeed.errors import ConfigError, StorageError, printable, warn
+from stepfeed.sources.mapping import map_file
+from stepfeed.sources.remote import Remote
+
+_SLACK = 10  # a tenth of the limit is kept free, and the cache is measured again after half of that
+
+
+class Key(NamedTuple):
+    group: str
+    """Chunks of one data folder and one encoding are listed and pruned together."""
+    name: str
+    file: str
+
+    @property
+    def path(self) -> str:
+        return f"{CHUNKS}/{self.group}/{self.name[:2]}/{self.name}.chunk"
 
 
 class Cache:
-    def __init__(self, folder: str | os.PathLike[str] | None) -> None:
-        if folder is None:
-            folder = os.environ.get("STEPFEED_CACHE") or platformdirs.user_cache_dir("stepfeed")
-        if not isinstance(folder, str | os.PathLike) or "://" in os.fspath(folder):
-            raise ConfigError(f"cache_dir must be the path of a local or mounted folder, not {brief(folder)}.")
-        self.folder = Path(folder).expanduser().absolute()
+    """A local folder, and perhaps behind it a remote one that many machines share."""
+
+    def __init__(self, given: str | os.PathLike[str] | None, limit: int | str | None, prepared_only: bool) -> None:
+        self.folder, url = local_folder(given)
+        self._remote = None if url is None else Remote(url)
+        self._limit = None if limit is None else parse_size("cache_limit", limit)
+        self._prepared_only = prepared_only
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -28,13 +47,30 @@ class Cache:
                 f"cache_dir {printable(str(self.folder))} cannot be made a folder ({error.strerror}). "
                 "Set cache_dir or STEPFEED_CACHE to a place that you can write to."
             ) from error
+        self.preparing = False
+        """Then a chunk only counts once it is where other runs will look, and a failed write is an error."""
         self._warned = False
+        self._unmeasured = self._limit or 0
+        self._measuring = threading.Lock()
 
-    def fetch(self, key: str, encode: Callable[[], Documents], *, tokens: bool) -> Documents | None:
-        """The chunk, or None while another thread or process is encoding it."""
-        path = self.folder / f"chunks-v{FORMAT_VERSION}" / key[:2] / f"{key}.chunk"
-        if (found := _read(path, key, tokens)) is not None:
-            return found
+    def find(self, key: Key, *, tokens: bool) -> Documents | None:
+        path = self.folder / key.path
+        found = self._read(path, key, tokens)
+        if self._remote is not None:
+            if found is None:
+                found = self._download(self._remote, key, tokens)
+            elif self.preparing and not self._remote_has(self._remote, key):
+                self._upload(self._remote, key, path.read_bytes())
+        if found is None and self._prepared_only:
+            raise StorageError(
+                f"A chunk of {printable(key.file)} is not in the cache, or is damaged, and prepared_only forbids "
+                "encoding it. Run `stepfeed prepare` with the same data, tokenizer, options and cache_dir."
+            )
+        return found
+
+    def fetch(self, key: Key, encode: Callable[[], Documents], *, tokens: bool) -> Documents | None:
+        """A chunk that `find` did not have, or None while another thread or process is encoding it."""
+        path = self.folder / key.path
         with ExitStack() as stack:
             try:
                 held = stack.enter_context(claim(path))
@@ -43,30 +79,92 @@ class Cache:
                 return encode()
             if held is None:
                 return None
-            if (found := _read(path, key, tokens)) is not None:  # published since the first look
+            if (found := self._read(path, key, tokens)) is not None:  # published since the first look
                 return found
-            if path.exists():
+            if path.exists() and self._read(path, key, tokens) is None:
                 warn(f"The cached chunk {printable(str(path))} is damaged, and is being encoded again.")
             documents = encode()
+            data = serialize(key.name, key.file, documents)
             try:
-                held.publish(serialize(key, documents))
+                held.publish(data)
             except OSError as error:
                 self._cannot_write(error)
-        # Mapped tokens are shared by the ranks of a node and cost no private memory.
-        found = _read(path, key, tokens)
+        if self._remote is not None:
+            self._upload(self._remote, key, data)
+        return self._as_mapped(path, key, tokens, documents, len(data))
+
+    def _as_mapped(self, path: Path, key: Key, tokens: bool, documents: Documents, size: int) -> Documents:
+        """Mapped tokens are shared by the ranks of a node, cost no private memory, and outlive their file."""
+        found = self._read(path, key, tokens)
+        self._unmeasured += size
+        if self._limit is not None and self._unmeasured >= self._limit // (2 * _SLACK):
+            self._keep_limit(self._limit)
         return documents if found is None else found
 
+    def _keep_limit(self, limit: int) -> None:
+        if self._measuring.acquire(blocking=False):
+            try:
+                self._unmeasured = 0
+                if shrink(self.folder, limit - limit // _SLACK) and self.preparing and self._remote is None:
+                    raise StorageError("The encoded data does not fit in cache_limit. Raise it, or do not prepare.")
+            finally:
+                self._measuring.release()
+
+    def _read(self, path: Path, key: Key, tokens: bool) -> Documents | None:
+        try:
+            documents = deserialize(key.name, map_file(path), tokens=tokens)
+        except (OSError, Damaged):
+            return None
+        if self._limit is not None:
+            with suppress(OSError):  # most file systems note a read only once a day
+                os.utime(path, ns=(time.time_ns(), path.stat().st_mtime_ns))
+        return documents
+
+    def _download(self, remote: Remote, key: Key, tokens: bool) -> Documents | None:
+        name, path = f"{remote.path.rstrip('/')}/{key.path}", self.folder / key.path
+        try:
+            data = remote.call(lambda system: system.cat_file(name), name)
+            documents = deserialize(key.name, np.frombuffer(data, np.uint8), tokens=True)
+        except FileNotFoundError:
+            return None
+        except Damaged:
+            warn(f"The cached chunk {printable(remote.name(name))} is damaged, and is not used.")
+            return None
+        try:
+            with claim(path) as held:
+                if held is not None:
+                    held.publish(data)
+        except OSError as error:
+            self._cannot_write(error)
+        return self._as_mapped(path, key, tokens, documents, len(data))
+
+    def _remote_has(self, remote: Remote, key: Key) -> bool:
+        name = f"{remote.path.rstrip('/')}/{key.path}"
+        try:
+            return bool(remote.call(lambda system: system.invalidate_cache(name) or system.info(name), name))
+        except FileNotFoundError:
+            return False
+
+    def _upload(self, remote: Remote, key: Key, data: bytes) -> None:
+        name = f"{remote.path.rstrip('/')}/{key.path}"
+        try:
+            remote.call(lambda system: system.pipe_file(name, data), name)
+        except (StorageError, FileNotFoundError) as error:
+            message = f"Cannot write to the cache {printable(remote.name(remote.path))}: {printable(str(error))}"
+            if self.preparing:
+                raise StorageError(message) from error
+            self._warn_once(f"{message} Batches are unaffected, but other machines encode these chunks again.")
+
     def _cannot_write(self, error: OSError) -> None:
+        cause = f"Cannot write to the cache {printable(str(self.folder))} ({error.strerror})."
+        if self.preparing:
+            raise StorageError(f"{cause} Free some space or set cache_dir, then run the same command again.") from error
+        self._warn_once(
+            f"{cause} Batches are unaffected, but chunks are held in memory and encoded again in each pass. "
+            "Free some space, or set cache_dir."
+        )
+
+    def _warn_once(self, message: str) -> None:
         if not self._warned:
             self._warned = True
-            warn(
-                f"Cannot write to the cache {printable(str(self.folder))} ({error.strerror}). Batches are unaffected, "
-                "but chunks are held in memory and encoded again in each pass. Free some space, or set cache_dir."
-            )
-
-
-def _read(path: Path, key: str, tokens: bool) -> Documents | None:
-    try:
-        return deserialize(key, map_file(path), tokens=tokens)
-    except (OSError, Damaged):
-        return None
+            warn(message)

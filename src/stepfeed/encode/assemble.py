@@ -18,7 +18,11 @@ class Group(NamedTuple):
 
 
 def assemble(
-    groups: Sequence[Group], lines: list[int], attachments: list[dict[str, Any]], counts: Mapping[str, int]
+    groups: Sequence[Group],
+    lines: list[int],
+    attachments: list[dict[str, Any]],
+    counts: Mapping[str, int],
+    bad: Sequence[tuple[int, str]],
 ) -> Documents:
     tokens, offsets = _in_record_order(groups) if len(groups) != 1 else (dict(groups[0].columns), groups[0].offsets)
     ids = tokens["input_ids"]
@@ -28,14 +32,15 @@ def assemble(
         targets = np.append(np.flatnonzero(tokens["loss_mask"]), len(ids) + 1)
         following = targets[targets.searchsorted(offsets[:-1] + 1)]
         first_targets[:] = np.minimum(following, offsets[1:]) - offsets[:-1]
-    encoded = [np.frombuffer(json.dumps(fields).encode(), np.uint8) for fields in attachments]
+    encoded = [np.frombuffer(json.dumps(fields, default=str).encode(), np.uint8) for fields in attachments]
     return Documents(
         offsets,
-        np.array(lines, np.int32),
+        np.array(lines, np.int64),
         first_targets,
         tokens,
         Ragged.of(encoded, np.uint8) if encoded else None,
         {kind: count for kind, count in sorted(counts.items()) if count},
+        bad,
     )
 
 

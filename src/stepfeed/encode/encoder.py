@@ -14,20 +14,20 @@ from stepfeed.encode.chat.encoder import ChatEncoder
 from stepfeed.encode.chat.specials import refuse_marks
 from stepfeed.encode.drafts import Draft, Text, Tokens
 from stepfeed.encode.options import Encoding
+from stepfeed.encode.selection import TransformFailed, is_val, transformed
 from stepfeed.encode.shapes import Recogniser, string
 from stepfeed.encode.text import TextEncoder
 from stepfeed.encode.token_ids import token_draft
 from stepfeed.encode.tokenizer.base import Backend, Tokenizer
 from stepfeed.errors import BadRecord, ConfigError, DataError, brief
 from stepfeed.once import Once
-from stepfeed.sources.records import Record
+from stepfeed.sources.formats.reader import Reading
+from stepfeed.sources.records import Record, Records
 
 ENCODING_VERSION = 1
 """Enters cache keys. Raise it whenever the same record and options give another document."""
 
 _SAMPLE_CHARS, _SAMPLE_TEXT_CHARS = 8 << 10, 4 << 10
-
-Records = Iterable[tuple[int, Record]]
 
 
 class Encoder:
@@ -41,6 +41,10 @@ class Encoder:
             "eos_token": tokenizer and tokenizer.named_id("eos_token"),
             "format": options.format,
             "fields": dict(options.fields or {}),
+            "columns": list(options.columns or ()),
+            "version": options.version,
+            "val_fraction": options.val_fraction or None,
+            "split": options.split if options.val_fraction else None,
             "drop_unknown": options.drop_unknown and tokenizer and tokenizer.named_id("unk_token"),
             "word_positions": options.word_positions,
             "keep_fields": sorted(options.keep_fields),
@@ -50,10 +54,17 @@ class Encoder:
         }
         """Everything but the records that a document depends on, by the argument that sets it."""
         self.key = digest(ENCODING_VERSION, self.identity)
+        eos = self.identity["eos_token"]
+        self.reading = Reading(options.format, options.columns, self._needed, options.transform is not None, eos)
+        self.takes_ids_as_they_are = not (
+            options.transform or options.val_fraction or options.word_positions or options.keep_fields
+        )
 
-    def has_mask(self, line: int, record: Record) -> bool:
-        """Whether the record is of a kind that says which tokens to train on. Fails as encoding it would."""
-        draft = self._drafts(line, record, Counter())[0]
+    def has_mask(self, line: int, record: Record | BadRecord) -> bool | None:
+        """Whether the record, in either split, says which tokens to train on. None if the transform drops it."""
+        if not (drafts := self._drafts(line, record, Counter(), any_split=True)):
+            return None
+        draft = drafts[0]
         if isinstance(draft, Tokens):
             return "loss_mask" in draft.arrays
         if draft.framed:
@@ -77,20 +88,27 @@ class Encoder:
 
     def encode(self, records: Records, backend: Callable[[], Backend]) -> Documents:
         counts: Counter[str] = Counter()
-        kept = self._options.keep_fields
         lines: list[int] = []
         attachments = []
+        bad = []
         texts: defaultdict[tuple[bool, ...], dict[int, Text]] = defaultdict(dict)
         tokens: defaultdict[tuple[str, ...], dict[int, Tokens]] = defaultdict(dict)
         for line, record in records:
-            for draft in self._drafts(line, record, counts):
+            counts["records"] += 1
+            riding: Record = {}
+            try:
+                drafts = self._drafts(line, record, counts, riding)
+            except BadRecord as error:
+                bad.append((line, error.reason))
+                continue
+            for draft in drafts:
                 if isinstance(draft, Text):
                     texts[draft.targets is None, draft.framed, draft.marked][len(lines)] = draft
                 else:
                     tokens[tuple(draft.arrays)][len(lines)] = draft
                 lines.append(line)
-                if kept:
-                    attachments.append({name: record[name] for name in kept if name in record})
+                if self._options.keep_fields:
+                    attachments.append(riding)
         groups = [
             Group(list(alike), *self._text_encoder().encode(list(alike.values()), backend(), counts))
             for alike in texts.values()
@@ -99,30 +117,51 @@ class Encoder:
             columns = {name: np.concatenate([draft.arrays[name] for draft in alike.values()]) for name in names}
             lengths = [len(draft.arrays["input_ids"]) for draft in alike.values()]
             groups.append(Group(list(alike), columns, offsets_of(lengths)))
-        return assemble(groups, lines, attachments, counts)
+        return assemble(groups, lines, attachments, counts, bad)
 
-    def _drafts(self, line: int, record: Record, counts: Counter[str]) -> Sequence[Draft]:
-        try:
-            shape, fields = self._recogniser.recognise(record)
-            if shape == "tokens":
-                return [token_draft(fields, self._options.word_positions, counts)]
-            if self._chats is None:
-                raise ConfigError(_NO_TOKENIZER)
-            if shape == "text":
-                drafts = [self._plain(string(fields, "text"), None)]
-            elif shape == "prompt_completion" and _are_plain(fields):
-                prompt, completion = fields["prompt"], fields["completion"]
-                if not completion:
-                    raise BadRecord("the completion is empty, so there is nothing to train on. Remove the record.")
-                start = 0 if self._options.train_on == "all" else len(prompt)
-                drafts = [self._plain(prompt + completion, [(start, len(prompt) + len(completion))])]
-            else:
-                drafts = self._chats.drafts(shape, fields, counts)
-            for draft in drafts:
-                _refuse_surrogates(draft.text)
-            return drafts
-        except BadRecord as bad:
-            raise BadRecord(bad.reason, line) from None
+    def _needed(self, names: Sequence[str]) -> list[str]:
+        needed = self._recogniser.needed(names)
+        return needed and [name for name in names if name in needed or name in self._options.keep_fields]
+
+    def _drafts(
+        self,
+        line: int,
+        record: Record | BadRecord,
+        counts: Counter[str],
+        riding: Record | None = None,
+        any_split: bool = False,
+    ) -> Sequence[Draft]:
+        """Empty for a record that is filtered out or in the other split. Puts the kept fields in `riding`."""
+        options = self._options
+        if isinstance(record, BadRecord):
+            raise record
+        if options.transform is not None:
+            if (changed := transformed(options.transform, record, line)) is None:
+                counts["filtered"] += 1
+                return ()
+            record = changed
+        shape, fields = self._recogniser.recognise(record)
+        if options.val_fraction and not any_split and is_val(fields, options.val_fraction) != (options.split == "val"):
+            return ()
+        if options.keep_fields and riding is not None:
+            riding |= {name: record[name] for name in options.keep_fields if name in record}
+        if shape == "tokens":
+            return [token_draft(fields, options.word_positions, counts)]
+        if self._chats is None:
+            raise ConfigError(_NO_TOKENIZER)
+        if shape == "text":
+            drafts = [self._plain(string(fields, "text"), None)]
+        elif shape == "prompt_completion" and _are_plain(fields):
+            prompt, completion = fields["prompt"], fields["completion"]
+            if not completion:
+                raise BadRecord("the completion is empty, so there is nothing to train on. Remove the record.")
+            start = 0 if options.train_on == "all" else len(prompt)
+            drafts = [self._plain(prompt + completion, [(start, len(prompt) + len(completion))])]
+        else:
+            drafts = self._chats.drafts(shape, fields, counts)
+        for draft in drafts:
+            _refuse_surrogates(draft.text)
+        return drafts
 
     def _plain(self, text: str, targets: list[tuple[int, int]] | None) -> Text:
         if self._options.escape_special_tokens and self._chats and self._chats.specials.are_in(text):
@@ -132,10 +171,11 @@ class Encoder:
 
     def _first_texts(self, records: Records) -> list[str]:
         texts: list[str] = []
-        with suppress(BadRecord, DataError):  # raised at the step that needs the chunk
+        with suppress(TransformFailed, DataError):  # raised at the step that needs the chunk
             for line, record in itertools.islice(records, 64):
-                drafts = self._drafts(line, record, Counter())
-                texts += [draft.text[:_SAMPLE_TEXT_CHARS] for draft in drafts[:1] if isinstance(draft, Text)]
+                with suppress(BadRecord):
+                    drafts = self._drafts(line, record, Counter(), any_split=True)
+                    texts += [draft.text[:_SAMPLE_TEXT_CHARS] for draft in drafts[:1] if isinstance(draft, Text)]
                 if sum(map(len, texts)) >= _SAMPLE_CHARS:
                     break
         return texts

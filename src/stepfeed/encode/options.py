@@ -2,11 +2,12 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from stepfeed.errors import ConfigError, brief, check_choice, check_flag
+from stepfeed.errors import ConfigError, brief, check_choice, check_flag, check_fraction
+from stepfeed.sources.records import Record
 from stepfeed.sources.source import Source
 
 TRAIN_ON = ("assistant", "last", "all")
@@ -23,13 +24,26 @@ class Encoding:
     role_markers: bool | Mapping[str, str]
     train_on: str
     split_turns: bool
+    val_fraction: float
+    split: str
     format: str | None = None
     fields: Mapping[str, str] | None = None
+    columns: Sequence[str] | None = None
+    transform: Callable[[Record], Record | None] | None = None
+    version: str | None = None
+
+    @staticmethod
+    def of_feed(arguments: Mapping[str, Any]) -> "Encoding":
+        names = [field.name for field in dataclasses.fields(Encoding)]
+        return Encoding(**{name: arguments[name] for name in names if name in arguments})
 
     def __post_init__(self) -> None:
         for name in ("drop_unknown", "word_positions", "escape_special_tokens", "split_turns"):
             check_flag(name, getattr(self, name))
         check_choice("train_on", self.train_on, TRAIN_ON)
+        check_fraction("val_fraction", self.val_fraction)
+        if check_choice("split", self.split, ("train", "val")) == "val" and not self.val_fraction:
+            raise ConfigError('split="val" is empty unless val_fraction is above 0. Set it, in both feeds.')
         if not isinstance(self.keep_fields, list | tuple) or not all(isinstance(f, str) for f in self.keep_fields):
             raise ConfigError(f"keep_fields must be a list of field names, not {brief(self.keep_fields)}.")
 

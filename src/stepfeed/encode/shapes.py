@@ -1,9 +1,10 @@
 """Recognises a record's shape from its fields."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from stepfeed.errors import BadRecord, ConfigError, brief, check_choice
+from stepfeed.sources.formats.detect import FILE_FORMATS
 from stepfeed.sources.records import Record
 
 
@@ -36,11 +37,13 @@ class Recogniser:
         if not isinstance(fields or {}, Mapping) or not all(isinstance(name, str) for name in (fields or {}).values()):
             raise ConfigError(f'fields must map names to names, as in {{"text": "content"}}, not {brief(fields)}.')
         self._renamed = {check_choice("A key of fields", ours, _FIELDS): name for ours, name in (fields or {}).items()}
+        if format is not None and check_choice("format", format, (*SHAPES, *FILE_FORMATS)) in FILE_FORMATS:
+            format = None
         # Naming a field chooses the shapes that have it.
         self._shapes = {
             name: shape
             for name, shape in SHAPES.items()
-            if format is None or name == check_choice("format", format, SHAPES)
+            if format is None or name == format
             if set(self._renamed) <= {*shape.needs, *shape.takes}
         }
         if not self._shapes:
@@ -67,20 +70,33 @@ class Recogniser:
             )
         return shape, fields
 
+    def needed(self, names: Sequence[str]) -> list[str]:
+        """Which of a table's columns can matter to a record, whichever of them are null in it."""
+        folded = [name.strip().lower() for name in names]
+        used = {key for shape in self._shapes.values() for key in self._found(shape, names).values()}
+        if not self._chosen and (used or any(set(pair) <= set(folded) for pair in _PREFERENCES)):
+            used |= {*_MEDIA, *(name for pair in _PREFERENCES for name in pair)}
+        return [name for name in names if name in used]
+
+    def _found(self, shape: Shape, keys: Sequence[str]) -> dict[str, str]:
+        """The shape's fields under the record's names. Empty unless it has all that the shape needs."""
+        folded = {key.strip().lower(): key for key in keys} | {key: key for key in keys}
+        found = {}
+        for ours in shape.needs + shape.takes:
+            given = self._renamed.get(ours)
+            wanted = [given, given.lower()] if given is not None else [ours, _ALIASES.get(ours, ours)]
+            if theirs := [folded[key] for key in wanted if key in folded]:
+                found[ours] = theirs[0]
+        return found if set(shape.needs) <= set(found) else {}
+
     def _match(self, keys: tuple[str, ...]) -> tuple[str, list[tuple[str, str]]]:
         if not self._chosen and any(set(pair) <= set(keys) for pair in _PREFERENCES):
             raise BadRecord(
                 "the record is a preference pair, and those are not supported yet. To fine-tune on the preferred "
                 'answers, name the fields, as in Source(path, fields={"prompt": "prompt", "completion": "chosen"}).'
             )
-        folded = {key.strip().lower(): key for key in keys} | {key: key for key in keys}
         for name, shape in self._shapes.items():
-            found = {}
-            for ours in shape.needs + shape.takes:
-                wanted = [self._renamed[ours]] if ours in self._renamed else [ours, _ALIASES.get(ours, ours)]
-                if theirs := [folded[key] for key in wanted if key in folded]:
-                    found[ours] = theirs[0]
-            if set(shape.needs) <= set(found):
+            if found := self._found(shape, keys):
                 if not self._chosen and name not in ("text", "tokens"):
                     found |= {"media": key for key in keys if key in _MEDIA}
                 return name, list(found.items())

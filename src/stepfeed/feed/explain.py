@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stepfeed.feed.loader import Loaded
-from stepfeed.feed.pool import Pool
-from stepfeed.plan.steps import Run
+from stepfeed.plan.steps import Step
 
 
 @dataclass(frozen=True)
@@ -22,11 +21,13 @@ class Span:
     token_offset: int
 
 
-def spans_of(runs: Sequence[tuple[Loaded, Run]], pool: Pool) -> list[Span]:
-    first_line = functools.cache(pool.chunks.first_line)
-    rows = [(loaded, row) for loaded, run in runs for row in range(run.start, run.stop)]
+def spans_of(step: Step, windows: Sequence[Loaded]) -> list[Span]:
+    """`windows` are those of the step's runs."""
+    first_line = functools.cache(lambda pool, chunk: pool.chunks.first_line(chunk))
+    rows = [(loaded, row) for loaded, run in zip(windows, step.runs, strict=True) for row in range(run.start, run.stop)]
+    numbers = range(len(rows)) if step.rows is None else step.rows.tolist()
     spans = []
-    for number, ((window, chunks, _), row) in enumerate(rows):
+    for number, ((pool, window, chunks, *_), row) in zip(numbers, rows, strict=True):
         for span in range(window.row_spans[row], window.row_spans[row + 1]):
             at, begin, stop = window.places[span].tolist()
             chunk, documents, document = chunks[at], window.chunks[at], window.documents[span]
@@ -37,8 +38,8 @@ def spans_of(runs: Sequence[tuple[Loaded, Run]], pool: Pool) -> list[Span]:
                     length=stop - begin,
                     source=pool.names[chunk.source],
                     file=chunk.file.path,
-                    line=first_line(chunk) + int(documents.lines[document]),
+                    line=first_line(pool, chunk) + int(documents.lines[document]),
                     token_offset=begin - int(documents.offsets[document]),
                 )
             )
-    return spans
+    return sorted(spans, key=lambda span: span.row)

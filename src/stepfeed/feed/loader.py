@@ -1,7 +1,6 @@
-"""Loads and plans windows in the background, ahead of need."""
+"""Loads and plans one stream's windows in the background, ahead of need."""
 
 import threading
-import time
 import weakref
 from collections import Counter
 from collections.abc import Callable
@@ -12,163 +11,147 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from stepfeed.batch.window import Window
-from stepfeed.cache.store import Cache
-from stepfeed.documents import Array, Documents, offsets_of
-from stepfeed.errors import BadRecord, StepfeedError
+from stepfeed.documents import Array, Documents, Extent, offsets_of
+from stepfeed.errors import StepfeedError
+from stepfeed.feed.bad_records import Bad, Policy
+from stepfeed.feed.fetcher import Fetcher, Pending
 from stepfeed.feed.pool import Pool
-from stepfeed.feed.workers import Workers
+from stepfeed.feed.workers import Crew
+from stepfeed.plan.lanes import Lanes
 from stepfeed.plan.packing import Packer
-from stepfeed.plan.windows import Windows
+from stepfeed.plan.windows import Cursor, Place, Windows, window_key
 from stepfeed.sources.chunks import Chunk
 
 T = TypeVar("T")
 
-_PATIENCE_SECONDS = 30.0  # with a peer that holds a claim and may be stopped
 _SPARE_WINDOWS = 2  # kept for `feed[step]`, besides those that iteration needs
 
 
+class Stream(NamedTuple):
+    """The pool, or one source of a mixture, with its order."""
+
+    pool: Pool
+    order: Windows | Lanes
+    seed: int | None
+
+
+class Counted(NamedTuple):
+    rows: int
+    after: Place
+    bad: Bad
+
+
 class Loaded(NamedTuple):
+    pool: Pool
     window: Window
     chunks: list[Chunk]
-    counts: Counter[tuple[int, str]]
+    counts: Counter[tuple[str, str]]
     """What encoding and packing left out, by source and kind."""
+    after: Place
+    bad: Bad
 
 
 class Loader:
-    def __init__(self, pool: Pool, windows: Windows, packer: Packer, cache: Cache, workers: int, prefetch: int) -> None:
-        self._pool, self._windows, self._packer, self._cache = pool, windows, packer, cache
-        self._worker_count, self._prefetch = workers, prefetch if workers else 0
-        self._workers: Workers | None = None
-        self._row_counts: dict[tuple[int, int], int] = {}
-        self._encoded: list[None] = []  # appending is atomic, and `+= 1` is not
-        self._reset()
+    def __init__(self, stream: Stream, seq_len: int, fetcher: Fetcher, crew: Crew, policy: Policy, prefetch: int) -> None:
+        self._pool, self._order, self._seed = stream
+        self._packer = Packer(seq_len, stream.pool.packing, stream.pool.too_long)
+        self._fetcher, self._crew, self._policy = fetcher, crew, policy
+        self._prefetch = prefetch if crew.workers.count else 0
+        self._lock = threading.RLock()
+        self._futures: dict[Place, Future[Loaded]] = {}
+        self._pinned: list[Place] = []
+        self._epochs = 0.0
 
-    @property
-    def encoded_chunks(self) -> int:
-        return len(self._encoded)
-
-    def window(self, epoch: int, window: int) -> Loaded:
-        future = self._request(epoch, window)
+    def window(self, place: Place) -> Loaded:
         try:
-            return _result(future)
+            return _result(self._request(place))
         except Exception:
-            self._futures.pop((epoch, window), None)  # asking again tries again
+            self._futures.pop(place, None)  # asking again tries again
             raise
 
-    def read_ahead(self, epoch: int, window: int, epochs: float) -> None:
-        """Start on this window and the `prefetch` after it, and let go of all others."""
-        wanted = [(epoch, window)]
-        while len(wanted) <= self._prefetch and (following := self._windows.after(*wanted[-1]))[0] < epochs:
-            wanted.append(following)
-        self._running()
-        self._pinned = set(wanted)
-        self._futures = {key: future for key, future in self._futures.items() if key in self._pinned}
-        for key in wanted:
-            self._request(*key)
-
-    def rows_in(self, epoch: int, window: int) -> int:
+    def count(self, place: Place) -> Counted:
         """Encodes what is not cached yet, and reads no tokens of what is."""
-        alike = self._packer.packing != "whole" and self._windows.count(0) == 1  # every pass has the same rows
-        key = (0, 0) if alike else (epoch, window)
-        if key not in self._row_counts:
-            self._running()
-            if (epoch, window) in self._futures:
-                self._row_counts[key] = self.window(epoch, window).window.rows
-            else:
-                self._row_counts[key] = _result(self._submit(epoch, window, self._count, tokens=False))
-        return self._row_counts[key]
+        if place in self._futures:
+            loaded = self.window(place)
+            return Counted(loaded.window.rows, loaded.after, loaded.bad)
+        return _result(self._crew.planners.submit(partial(self._count, place)))
 
-    def stop(self) -> None:
-        if self._workers is not None:
-            self._workers.stop()
-
-    def close(self) -> None:
-        if self._workers is not None:
-            self._workers.stop()
-            self._workers.join()
-        self._reset()
-
-    def _reset(self) -> None:
-        self._futures: dict[tuple[int, int], Future[Loaded]] = {}
-        self._pinned: set[tuple[int, int]] = set()
-        self._lock = threading.RLock()
-        # A corpus of one or two windows meets the same chunks again while it still holds them.
-        self._held: weakref.WeakValueDictionary[Chunk, Documents] = weakref.WeakValueDictionary()
-
-    def _running(self) -> Workers:
-        """Threads start at first need, and again after `close` or a fork."""
-        if self._workers is None or not self._workers.usable:
-            self._reset()
-            self._workers = Workers(self._worker_count)
-        return self._workers
-
-    def _request(self, epoch: int, window: int) -> Future[Loaded]:
-        self._running()
+    def read_ahead(self, place: Place, epochs: float) -> None:
+        """Start on this window and then the `prefetch` after it, and let go of all others."""
         with self._lock:
-            future = self._futures.pop((epoch, window), None) or self._submit(epoch, window, self._plan, tokens=True)
-            self._futures[epoch, window] = future
+            self._pinned = self._pinned[self._pinned.index(place) :] if place in self._pinned else [place]
+            self._epochs = epochs
+            self._futures = {key: future for key, future in self._futures.items() if key in self._pinned}
+            self._request(place)
+            self._extend()
+
+    def _extend(self) -> None:
+        """A window's place may be known only once the one before it is loaded."""
+        with self._lock:
+            while 0 < len(self._pinned) <= self._prefetch and self._crew.usable:
+                last = self._futures.get(self._pinned[-1])
+                if last is None or not last.done() or last.cancelled() or last.exception():
+                    return
+                if (place := last.result().after).epoch >= self._epochs:
+                    return
+                self._pinned.append(place)
+                self._request(place)
+
+    def _request(self, place: Place) -> Future[Loaded]:
+        with self._lock:
+            known = self._futures.pop(place, None)
+            self._futures[place] = future = known or self._crew.planners.submit(partial(self._load, place))
             for key in [key for key in self._futures if key not in self._pinned][:-_SPARE_WINDOWS]:
                 del self._futures[key]
+            if known is None:
+                future.add_done_callback(_weakly(self))
         return future
 
-    def _submit(
-        self, epoch: int, window: int, finish: Callable[[list[Chunk], list[Documents], int | None], T], *, tokens: bool
-    ) -> Future[T]:
-        workers = self._running()
-        chunks = [self._pool.chunks[number] for number in self._windows.chunks(epoch, window).tolist()]
-        # A chunk that someone else has claimed is passed over at first: that is how ranks split the work.
-        attempts = [workers.submit(partial(self._attempt, chunk, tokens)) for chunk in chunks]
+    def _fetch(self, place: Place, tokens: bool) -> tuple[list[Chunk], list[Documents], Place]:
+        order, chunks = self._order, self._pool.chunks
+        if isinstance(order, Windows):
+            pending = [self._fetcher.start(chunks[number], tokens) for number in order.chunks(place).tolist()]
+            after = order.after(place)
+        else:
+            started: dict[tuple[int, int], Pending] = {}
 
-        def collect() -> T:
-            found = [attempt.result() for attempt in attempts]
-            deadline = time.monotonic() + _PATIENCE_SECONDS
-            documents = [
-                self._wait_for(chunk, tokens, workers, deadline) if known is None else known
-                for chunk, known in zip(chunks, found, strict=True)
+            def take(number: int, part: int) -> Extent:
+                if not self._crew.usable:
+                    raise CancelledError
+                chunk = chunks[number]
+                started[number, part] = one = self._fetcher.start(chunk._replace(part=part) if part else chunk, tokens)
+                return one.extent
+
+            walks: list[Future[Cursor]] = [
+                self._crew.workers.submit(partial(order.walk, place, lane, goal, take))
+                for lane, goal in enumerate(order.goals(place))
             ]
-            return finish(chunks, documents, self._windows.key(epoch, window))
+            after = order.after(place, [walk.result() for walk in walks])
+            pending = [started[key] for key in sorted(started)]
+        return [one.chunk for one in pending], self._fetcher.collect(pending, tokens), after
 
-        return workers.submit(collect)
+    def _count(self, place: Place) -> Counted:
+        chunks, documents, after = self._fetch(place, tokens=False)
+        bad = self._policy.judge(self._pool, chunks, documents)
+        return Counted(self._packer.count(self._lengths(chunks, documents)[1], window_key(self._seed, place)), after, bad)
 
-    def _attempt(self, chunk: Chunk, tokens: bool) -> Documents | None:
-        documents = self._held.get(chunk)
-        if documents is None:
-            documents = self._cache.fetch(self._pool.key(chunk), partial(self._encode, chunk), tokens=tokens)
-            if documents is not None and tokens:
-                self._held[chunk] = documents
-        return documents
-
-    def _wait_for(self, chunk: Chunk, tokens: bool, workers: Workers, deadline: float) -> Documents:
-        pause = 0.001
-        while (documents := self._attempt(chunk, tokens)) is None:
-            if not workers.usable:
-                raise CancelledError
-            if time.monotonic() > deadline:
-                return self._encode(chunk)
-            time.sleep(pause)
-            pause = min(2 * pause, 0.05)
-        return documents
-
-    def _encode(self, chunk: Chunk) -> Documents:
-        documents = self._pool.encode(chunk)
-        self._encoded.append(None)
-        return documents
-
-    def _count(self, chunks: list[Chunk], documents: list[Documents], key: int | None) -> int:
-        return self._packer.count(self._lengths(chunks, documents)[1], key)
-
-    def _plan(self, chunks: list[Chunk], documents: list[Documents], key: int | None) -> Loaded:
+    def _load(self, place: Place) -> Loaded:
+        chunks, documents, after = self._fetch(place, tokens=True)
+        bad = self._policy.judge(self._pool, chunks, documents)
         lengths, kept = self._lengths(chunks, documents)
-        counts: Counter[tuple[int, str]] = Counter()
+        names = self._pool.names
+        counts: Counter[tuple[str, str]] = Counter()
         for chunk, encoded in zip(chunks, documents, strict=True):
-            counts.update({(chunk.source, kind): count for kind, count in encoded.counts.items()})
+            for kind, count in encoded.counts.items():
+                counts[names[chunk.source], kind] += count
         if len(short := np.flatnonzero(kept < lengths)):
             sources = np.repeat([chunk.source for chunk in chunks], list(map(len, documents)))[short]
             for source, length, left in np.stack([sources, lengths[short], kept[short]], axis=1).tolist():
                 kind = "truncated" if left else "dropped"
-                counts[source, kind] += 1
-                counts[source, f"{kind}_tokens"] += length - left
-        return Loaded(Window(documents, self._packer.pack(kept, key)), chunks, counts)
+                counts[names[source], kind] += 1
+                counts[names[source], f"{kind}_tokens"] += length - left
+        rows = self._packer.pack(kept, window_key(self._seed, place))
+        return Loaded(self._pool, Window(documents, rows), chunks, counts, after, bad)
 
     def _lengths(self, chunks: list[Chunk], documents: list[Documents]) -> tuple[Array, Array]:
         """Each document's length, and how much of it is kept."""
@@ -177,13 +160,24 @@ class Loader:
         if packer.packing != "concat" and packer.too_long == "raise" and lengths.max(initial=0) > packer.seq_len:
             at, firsts = int((lengths > packer.seq_len).argmax()), offsets_of(list(map(len, documents)))
             number = int(firsts.searchsorted(at, "right")) - 1
-            with self._pool.chunks.blaming(chunks[number]):
-                raise BadRecord(
-                    f"the document has {lengths[at]} tokens, and seq_len is {packer.seq_len}. "
-                    'Raise seq_len, or set too_long to "truncate" or "drop".',
-                    int(documents[number].lines[at - firsts[number]]),
-                )
+            raise self._pool.chunks.error(
+                chunks[number],
+                int(documents[number].lines[at - firsts[number]]),
+                f"the document has {lengths[at]} tokens, and seq_len is {packer.seq_len}. "
+                'Raise seq_len, or set too_long to "truncate" or "drop".',
+            )
         return lengths, packer.kept(lengths, np.concatenate([encoded.first_targets for encoded in documents]))
+
+
+def _weakly(loader: Loader) -> Callable[[object], None]:
+    """A future keeps its callbacks, and a cycle would keep windows mapped until the collector runs."""
+    reference = weakref.ref(loader)
+
+    def extend(finished: object) -> None:
+        if (alive := reference()) is not None:
+            alive._extend()
+
+    return extend
 
 
 def _result(future: Future[T]) -> T:

@@ -2,8 +2,23 @@
 
 import os
 import sys
+from typing import Any
 
 from stepfeed.errors import ConfigError, brief, check_int
+
+
+def of_group(group: Any) -> tuple[int, int]:
+    """From the data-parallel dimension of a `DeviceMesh`, or from its process group."""
+    if hasattr(group, "get_local_rank"):
+        if group.ndim != 1:
+            raise ConfigError(
+                f"data_parallel is a mesh of {group.ndim} dimensions. Pass the data-parallel one, as in "
+                'mesh["dp"]; for two of them, mesh["dp_replicate", "dp_shard"]._flatten().'
+            )
+        return group.get_local_rank(), group.size()
+    if not (callable(getattr(group, "rank", None)) and callable(getattr(group, "size", None))):
+        raise ConfigError(f"data_parallel must be a DeviceMesh or a process group with this rank, not {brief(group)}.")
+    return group.rank(), group.size()
 
 
 def coordinates(rank: int | None, world_size: int | None) -> tuple[int, int]:

@@ -1,62 +1,67 @@
-"""The saved state: a position, and enough of the recipe to refuse any other."""
+"""The saved state: positions, and enough of the recipe to refuse any other.
 
-import math
+It holds no mapping below its top level. `torch.distributed.checkpoint` would take one apart, and load only the keys
+that the new feed's state happens to have.
+"""
+
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import msgspec
 
 from stepfeed.documents import digest
 from stepfeed.errors import StateMismatchError, brief
+from stepfeed.feed.pool import Pool
 from stepfeed.plan import ORDER_VERSION
+from stepfeed.plan.phases import Terms
+from stepfeed.plan.steps import Position
 
 STATE_VERSION = 1
-_Count = Annotated[int, msgspec.Meta(ge=0)]
+
+Options: TypeAlias = tuple[tuple[str, str], ...]
+"""Names, and their values as JSON."""
 
 
-class Phase(msgspec.Struct):
-    """What holds from `first_step` on. Each amendment to a run adds one."""
+class Origin(NamedTuple):
+    """What a stream is made of."""
 
-    first_step: _Count
-    batch_size: int
-    seq_len: int
-
-
-class Data(msgspec.Struct):
+    name: str | None
+    """A weighted source's, for messages and to tell a changed source from a new one."""
     files: int
     bytes: int
     digest: str
+    options: Options
 
-
-class Stream(msgspec.Struct):
-    """Whatever has a position of its own: the pool, or one source of a mixture."""
-
-    data: Data
-    options: dict[str, Any]
-    epoch: _Count
-    window: _Count
-    row: _Count
+    @staticmethod
+    def of(pool: Pool, weighted: bool) -> "Origin":
+        chunks, name = pool.chunks, pool.names[0] if weighted else None
+        return Origin(name, len(chunks.files), chunks.total_bytes, chunks.identity.get(), compact(pool.options()))
 
 
 class State(msgspec.Struct, kw_only=True):
     version: int = STATE_VERSION
     order: int = ORDER_VERSION
-    step: _Count
+    step: Annotated[int, msgspec.Meta(ge=0)]
     epochs: int | None
     max_steps: int | None
     """None is no limit."""
-    options: dict[str, Any]
-    phases: Annotated[list[Phase], msgspec.Meta(min_length=1)]
-    streams: Annotated[list[Stream], msgspec.Meta(min_length=1)]
+    options: Options
+    amendments: Annotated[list[Terms], msgspec.Meta(min_length=1)]
+    """The first is the recipe that the run began with."""
+    origins: Annotated[list[Origin], msgspec.Meta(min_length=1)]
+    positions: tuple[Position, ...]
+
+    def to_json(self) -> dict[str, Any]:
+        return dict(msgspec.json.decode(msgspec.json.encode(self)))
 
 
-def compact(options: Mapping[str, Any]) -> dict[str, Any]:
+def compact(options: Mapping[str, Any]) -> Options:
     """Long values become digests. Options that are off are left out, so a new option never outdates a state."""
-    return {
-        name: msgspec.json.decode(encoded) if len(encoded := msgspec.json.encode(value)) <= 60 else digest(value)
-        for name, value in options.items()
+    return tuple(
+        (name, encoded if len(encoded := msgspec.json.encode(value).decode()) <= 60 else digest(value))
+        for name, value in sorted(options.items())
         if value is not False and value not in (None, {}, [])
-    }
+    )
 
 
 def parse_state(saved: object) -> State:
@@ -67,52 +72,22 @@ def parse_state(saved: object) -> State:
                     f"The state has {name} {brief(saved[name])}, and this stepfeed knows {known}. Upgrade stepfeed."
                 )
     try:
-        return msgspec.convert(saved, State)
+        state = msgspec.convert(saved, State)
+        if not _is_whole(state):
+            raise msgspec.ValidationError("its parts do not fit together")
     except msgspec.ValidationError as error:
         raise StateMismatchError(f"This is not a feed's state ({error}). Pass what state_dict() returned.") from None
+    return state
 
 
-def check_state(saved: State, now: State) -> None:
-    """Raise unless `now`, a feed's state at step 0, continues the stream that `saved` is part of."""
-    differences = _differences(saved.options, now.options)
-    if (len(saved.phases), len(saved.streams)) != (len(now.phases), len(now.streams)):
-        differences.append("the number of sources or amendments")
-    for phase, ours in zip(saved.phases, now.phases, strict=False):
-        differences += _differences(msgspec.structs.asdict(phase), msgspec.structs.asdict(ours))
-    for stream, own in zip(saved.streams, now.streams, strict=False):
-        differences += _differences(stream.options, own.options) + _data_differences(stream.data, own.data)
-    if _is_shorter(saved, now):
-        limits = [{"epochs": state.epochs, "max_steps": state.max_steps} for state in (saved, now)]
-        differences += [f"{difference}: a run can only be made longer" for difference in _differences(*limits)]
-    if differences:
-        raise StateMismatchError(
-            f"The saved state belongs to another recipe or other data: {'; '.join(differences)}. "
-            "Resuming would repeat or skip data. Restore what changed, or start a new run."
-        )
-
-
-def _differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    def shown(value: Any) -> str:
-        return "not set" if value is None else brief(value)
-
-    return [
-        f"{name} was {shown(saved.get(name))} and is now {shown(now.get(name))}"
-        for name in {**saved, **now}
-        if saved.get(name) != now.get(name)
-    ]
-
-
-def _data_differences(saved: Data, now: Data) -> list[str]:
-    if (saved.files, saved.bytes) != (now.files, now.bytes):
-        return [
-            f"the sources were {saved.files} file(s) of {saved.bytes:,} bytes and are now {now.files} of {now.bytes:,}"
-        ]
-    return [] if saved.digest == now.digest else ["the sources' data files differ in content, names or order"]
-
-
-def _is_shorter(saved: State, now: State) -> bool:
-    before = (saved.epochs or math.inf, saved.max_steps or math.inf)
-    after = (now.epochs or math.inf, now.max_steps or math.inf)
-    stream = saved.streams[0]
-    already_over = saved.step > after[1] or (stream.epoch, stream.window, stream.row) > (after[0], 0, 0)
-    return already_over or (after != before and after[0] <= before[0] and after[1] <= before[1])
+def _is_whole(state: State) -> bool:
+    starts = [terms.first_step for terms in state.amendments]
+    schedules = [schedule for terms in state.amendments for schedule in (terms.batch_size, *(terms.weights or ()))]
+    numbers = [(place.epoch, place.window, row, *map(min, place.lanes)) for place, row in state.positions]
+    return (
+        len(state.positions) == len(state.origins) == len(state.amendments[-1].weights or [0])
+        and starts == sorted({0, *starts})
+        and all(schedule and schedule[0][0] == 0 for schedule in schedules)
+        and all(rows > 0 for terms in state.amendments for _, rows in terms.batch_size)
+        and min(map(min, numbers)) >= 0
+    )

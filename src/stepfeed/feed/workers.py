@@ -11,7 +11,7 @@ import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
@@ -28,10 +28,10 @@ def default_workers() -> int:
 
 
 class Workers:
-    """With no threads, a task runs as it is submitted. A task may wait for any that was submitted before it."""
+    """With no threads, a task runs as it is submitted."""
 
     def __init__(self, count: int) -> None:
-        self._pid = os.getpid()
+        self.count, self._pid = count, os.getpid()
         self._stopped = False
         self._tasks: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
         self._threads = [threading.Thread(target=self._work, name=f"stepfeed-{n}", daemon=True) for n in range(count)]
@@ -44,14 +44,20 @@ class Workers:
         """False once stopped, and in a forked child, which has none of the threads."""
         return not self._stopped and self._pid == os.getpid()
 
-    def submit(self, task: Callable[[], T]) -> Future[T]:
+    @staticmethod
+    def run(task: Callable[[], T]) -> Future[T]:
+        """In this thread."""
         future: Future[T] = Future()
-        if self._threads:
-            self._tasks.put((future, task))
-            if self._stopped:
-                future.cancel()
-        else:
-            future.set_result(task())
+        future.set_result(task())
+        return future
+
+    def submit(self, task: Callable[[], T]) -> Future[T]:
+        if not self._threads:
+            return self.run(task)
+        future: Future[T] = Future()
+        self._tasks.put((future, task))
+        if self._stopped:
+            future.cancel()
         return future
 
     def stop(self) -> None:
@@ -78,6 +84,29 @@ class Workers:
                 future.set_result(task())
             except BaseException as error:  # a Rust panic is no Exception, and whoever waits must hear of it
                 future.set_exception(error)
+
+
+class Crew(NamedTuple):
+    workers: Workers
+    """They read and encode, and never wait for another task."""
+    planners: Workers
+    """They hand a window's chunks to the workers, wait for them, and pack it."""
+
+    @staticmethod
+    def of(workers: int) -> "Crew":
+        return Crew(Workers(workers), Workers(min(workers, 2)))
+
+    @property
+    def usable(self) -> bool:
+        return self.workers.usable
+
+    def stop(self) -> None:
+        for threads in self:
+            threads.stop()
+
+    def join(self) -> None:
+        for threads in self:
+            threads.join()
 
 
 @atexit.register

@@ -1,108 +1,187 @@
-"""Maps step numbers to rows of windows. All it needs to know of a window is how many rows it has."""
+"""Maps step numbers to rows of windows. All it needs to know of a window is its rows and the place after it.
+
+A stream is whatever has a position of its own: the pool, or one source of a mixture.
+"""
 
 import bisect
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from stepfeed.errors import ConfigError, DataError, StateMismatchError
-from stepfeed.plan.windows import Windows
+import numpy as np
 
-RowCount: TypeAlias = Callable[[int, int], int]
-"""(epoch, window) to the number of rows."""
+from stepfeed.documents import Array
+from stepfeed.errors import ConfigError, DataError, StateMismatchError
+from stepfeed.plan.mixture import Mixture
+from stepfeed.plan.phases import Phase, Phases, Terms
+from stepfeed.plan.windows import Place
+
+Look: TypeAlias = Callable[[int, int, Place], tuple[int, Place]]
+"""From a stream, a `seq_len` and a window's place, to its number of rows and the next window's place."""
+
+_MOST_LANDMARKS, _RECENT_LANDMARKS = 1024, 256
 
 
 class Position(NamedTuple):
-    """The first unread row."""
+    """A stream's first unread row."""
 
-    epoch: int = 0
-    window: int = 0
+    place: Place = Place()
     row: int = 0
+
+
+Positions: TypeAlias = tuple[Position, ...]
 
 
 class Run(NamedTuple):
     """Consecutive rows of one window."""
 
-    window: int
+    stream: int
+    place: Place
     start: int
     stop: int
 
 
 class Step(NamedTuple):
+    phase: Phase
     epoch: int
     runs: list[Run]
     """Empty once the last pass is over."""
-    after: Position
-    dropped_rows: int
+    rows: Array | None
+    """Where in the step each row of the runs goes. None leaves them in order."""
+    after: Positions
+    dropped_rows: int = 0
     """Rows that `drop_last` passed over on the way here."""
 
 
 class Timeline:
-    """Remembers a position per window seen, so that going back to a step, or on from a saved one, walks little."""
+    """Remembers positions on its way, so that going back to a step, or on from a saved one, walks little."""
 
-    def __init__(self, windows: Windows, batch_size: int, epochs: float, drop_last: bool) -> None:
-        self._windows, self._batch_size, self._epochs, self._drop_last = windows, batch_size, epochs, drop_last
-        self._landmarks = [(0, Position())]
+    def __init__(self, amendments: Sequence[Terms], names: Sequence[str], epochs: float, drop_last: bool) -> None:
+        self.phases = Phases(amendments)
+        self._names, self._epochs, self._drop_last = names, epochs, drop_last
+        self._mixture = functools.lru_cache(maxsize=4)(Mixture)
+        self.start: Positions = (Position(),) * len(names)
+        self._landmarks = [(0, self.start)]
+        self._latest = self._landmarks[0]
 
-    def remember(self, step: int, position: Position) -> None:
+    def remember(self, step: int, positions: Positions) -> None:
         at = bisect.bisect_left(self._landmarks, (step,))
         if at == len(self._landmarks) or self._landmarks[at][0] != step:
-            self._landmarks.insert(at, (step, position))
+            self._landmarks.insert(at, (step, positions))
+        if len(self._landmarks) > _MOST_LANDMARKS:
+            del self._landmarks[2:-_RECENT_LANDMARKS:2]
 
-    def take(self, step: int, position: Position, rows_in: RowCount) -> Step:
-        """The rows of `step`, which starts at `position`. Looks at no window beyond them."""
-        dropped = 0
-        start = position
-        while start.epoch < self._epochs:
-            runs, after, rows = self._within_pass(start, rows_in)
-            if rows == self._batch_size or (rows and not self._drop_last):
-                if after[:2] != position[:2]:
-                    self.remember(step + 1, after)
-                return Step(start.epoch, runs, after, dropped)
-            if start == Position(start.epoch):
-                raise self._no_steps(rows)
-            start, dropped = after, dropped + rows
-        return Step(start.epoch, [], start, dropped)
+    def take(self, step: int, positions: Positions, look: Look) -> Step:
+        """The rows of `step`, which starts at `positions`. Looks at no window beyond them."""
+        phase = self.phases.at(step)
+        start = self._repacked(positions, phase, look) if step == phase.first_step else positions
+        taken = self._of_pool(phase, start, look) if phase.weights is None else self._of_mixture(phase, step, start, look)
+        if taken.runs and any(positions[run.stream].place is not taken.after[run.stream].place for run in taken.runs):
+            self.remember(step + 1, taken.after)
+        return taken
 
-    def seek(self, step: float, rows_in: RowCount) -> tuple[int, Position]:
-        """The position before `step`; or, if the passes end sooner, their number of steps and the last position."""
-        at, position = self._landmarks[bisect.bisect_left(self._landmarks, (step + 1,)) - 1]
-        while at < step and position.epoch < self._epochs:
-            inside = (rows_in(position.epoch, position.window) - position.row - 1) // self._batch_size
-            if (jump := int(min(inside, step - at))) > 0:
-                at, position = at + jump, position._replace(row=position.row + jump * self._batch_size)
-                continue
-            taken = self.take(at, position, rows_in)
+    def seek(self, step: float, look: Look) -> tuple[int, Positions]:
+        """The positions before `step`; or, if the passes end sooner, their number of steps and the last positions."""
+        at, positions = self._landmarks[bisect.bisect_left(self._landmarks, (step + 1,)) - 1]
+        if at < self._latest[0] <= step:
+            at, positions = self._latest
+        while at < step:
+            phase = self.phases.at(at)
+            stop = min(step, phase.stop_step)
+            if at != phase.first_step:
+                if phase.weights is not None:
+                    at, positions = int(stop), self._mixed(phase, at, int(stop), positions, look)
+                    continue
+                (place, row), *others = positions
+                rows = look(0, phase.seq_len, place)[0] if place.epoch < self._epochs else 0
+                if (jump := int(min((rows - row - 1) // phase.batch_size, stop - at))) > 0:
+                    at, positions = at + jump, (Position(place, row + jump * phase.batch_size), *others)
+                    continue
+            taken = self.take(at, positions, look)
             if not taken.runs:
                 break
-            at, position = at + 1, taken.after
-        return at, position
+            at, positions = at + 1, taken.after
+        self._latest = at, positions
+        return at, positions
 
-    def _within_pass(self, start: Position, rows_in: RowCount) -> tuple[list[Run], Position, int]:
-        epoch, window, row = start
-        runs, rows = [], 0
-        while rows < self._batch_size and epoch == start.epoch:
-            size = rows_in(epoch, window)
-            if row and row >= size:
-                raise StateMismatchError(
-                    f"The saved state stands at row {row} of a window that has {size} rows, so the data has changed. "
-                    "Restore the files, or start a new run."
-                )
-            stop = min(size, row + self._batch_size - rows)
-            if stop > row:
-                runs.append(Run(window, row, stop))
-                rows += stop - row
-            row = stop
-            if stop == size:
-                (epoch, window), row = self._windows.after(epoch, window), 0
-        return runs, Position(epoch, window, row), rows
+    def _repacked(self, positions: Positions, phase: Phase, look: Look) -> Positions:
+        """Another `seq_len` gives a window other rows, so a stream that has begun one goes on at the next."""
+        old = self.phases.at(phase.first_step - 1).seq_len
+        return tuple(
+            Position(look(stream, old, position.place)[1]) if position.row and old != phase.seq_len else position
+            for stream, position in enumerate(positions)
+        )
 
-    def _no_steps(self, rows: int) -> Exception:
+    def _of_pool(self, phase: Phase, positions: Positions, look: Look) -> Step:
+        """A pass ends on a step boundary."""
+        start, others, dropped = positions[0], positions[1:], 0
+        while start.place.epoch < self._epochs:
+            runs, after, rows = _within_pass(0, phase.seq_len, start, phase.batch_size, look)
+            if rows == phase.batch_size or (rows and not self._drop_last):
+                return Step(phase, start.place.epoch, runs, None, (after, *others), dropped)
+            if _begins_pass(start):
+                raise self._no_steps(0, rows, phase)
+            start, dropped = after, dropped + rows
+        return Step(phase, start.place.epoch, [], None, (start, *others), dropped)
+
+    def _of_mixture(self, phase: Phase, step: int, positions: Positions, look: Look) -> Step:
+        assert phase.weights is not None
+        dealt = self._mixture(phase.weights).deal(phase.row(step), phase.batch_size)
+        runs, after = list[Run](), list(positions)
+        for stream, rows in dealt:
+            after[stream] = self._advance(stream, phase, positions[stream], len(rows), look, runs)
+        epoch = min(position.place.epoch for position, weight in zip(positions, phase.weights, strict=False) if weight)
+        return Step(phase, epoch, runs, np.concatenate([rows for _, rows in dealt]), tuple(after))
+
+    def _mixed(self, phase: Phase, start: int, stop: int, positions: Positions, look: Look) -> Positions:
+        """The positions before step `stop`, from those before step `start`."""
+        assert phase.weights is not None
+        counts = [self._mixture(phase.weights).counts(phase.row(step)) for step in (start, stop)]
+        after = list(positions)
+        for stream, (before, then) in enumerate(zip(*counts, strict=True)):
+            after[stream] = self._advance(stream, phase, positions[stream], then - before, look, None)
+        return tuple(after)
+
+    def _advance(self, stream: int, phase: Phase, start: Position, rows: int, look: Look, runs: list[Run] | None) -> Position:
+        """A source of a mixture runs on from one pass into the next."""
+        while rows:
+            found, after, count = _within_pass(stream, phase.seq_len, start, rows, look)
+            if not count and _begins_pass(start):
+                raise self._no_steps(stream, 0, phase)
+            if runs is not None:
+                runs += found
+            start, rows = after, rows - count
+        return start
+
+    def _no_steps(self, stream: int, rows: int, phase: Phase) -> Exception:
         if rows:
             return ConfigError(
-                f"A pass has only {rows} rows, so drop_last=True leaves no step of batch_size={self._batch_size}. "
+                f"A pass has only {rows} rows, so drop_last=True leaves no step of batch_size={phase.batch_size}. "
                 "Lower batch_size or seq_len, or set drop_last=False."
             )
         return DataError(
-            "No document is left to train on: each one was too long, or has no target within seq_len. "
-            "Raise seq_len, or check the records."
+            f"No document of {self._names[stream]} is left to train on: each was too long, had no target within "
+            "seq_len, was filtered out, or is in the other split. Raise seq_len, or check the records and options."
         )
+
+
+def _begins_pass(position: Position) -> bool:
+    return not (position.place.window or position.row)
+
+
+def _within_pass(stream: int, seq_len: int, start: Position, wanted: int, look: Look) -> tuple[list[Run], Position, int]:
+    place, row = start
+    runs, rows = [], 0
+    while rows < wanted and place.epoch == start.place.epoch:
+        size, following = look(stream, seq_len, place)
+        if row and row >= size:
+            raise StateMismatchError(
+                f"The saved state stands at row {row} of a window that has {size} rows, so the data has changed. "
+                "Restore the files, or start a new run."
+            )
+        stop = min(size, row + wanted - rows)
+        if stop > row:
+            runs.append(Run(stream, place, row, stop))
+            rows += stop - row
+        place, row = (following, 0) if stop == size else (place, stop)
+    return runs, Position(place, row), rows

@@ -1,118 +1,105 @@
-"""Finds a source's files and reads their bytes."""
+"""A file as it was when listed, and its bytes."""
 
-import glob
+import io
 import os
-import re
-import stat
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import BinaryIO, NamedTuple
+import weakref
+from dataclasses import dataclass
 
+import numpy as np
 import xxhash
 
-from stepfeed.errors import ConfigError, DataError, brief, printable, warn
+from stepfeed.documents import Array, digest
+from stepfeed.errors import DataError
+from stepfeed.sources.mapping import map_file
 
-_DATA_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_NOT_DATA = re.compile(
-    r"(readme|licen[cs]e|notice)(\.(md|txt|rst))?|.*\.md|_success|(dataset_(infos?|dict)|state)\.json", re.IGNORECASE
-)
 _SAMPLE_BLOCKS, _SAMPLE_BLOCK_BYTES = 8, 16 << 10
+_mapped: "weakref.WeakValueDictionary[File, Array]" = weakref.WeakValueDictionary()
 
 
-class File(NamedTuple):
-    """A file as it was when listed."""
+@dataclass(eq=False, slots=True)
+class File:
+    """A local file. No descriptor is held between reads, so any number can be in use, also across a fork."""
 
     path: str
     size: int
-    modified: int
+    modified: int | str
+    index: "File | None" = None
+    """The `.idx` beside a Megatron `.bin`."""
 
-    @contextmanager
-    def open(self) -> Iterator[BinaryIO]:
-        """Fails unless the file is still as listed once the reading is done."""
+    def read(self, start: int, size: int) -> bytes:
+        """Shorter only at the end of the file. Fails unless the file is still as listed."""
         try:
             with open(self.path, "rb") as stream:
-                yield stream
-                now = os.fstat(stream.fileno())
+                stream.seek(start)
+                data = stream.read(max(min(size, self.size - start), 0))
+                self._compare(os.fstat(stream.fileno()))
         except OSError as error:
-            raise _unreadable(self.path, error) from error
-        if (now.st_size, now.st_mtime_ns) != (self.size, self.modified):
-            raise DataError(
-                "the file changed during the run. Finish writing it first, or train on a copy.", self.path
-            )
+            raise unreadable(self.path, error) from error
+        return data
+
+    def view(self, start: int, size: int) -> Array:
+        """As `read`, but shared with the page cache where that is possible."""
+        if type(self) is not File:
+            return np.frombuffer(self.read(start, size), np.uint8)
+        try:
+            if (data := _mapped.get(self)) is None:
+                data = _mapped[self] = map_file(self.path)
+            self._compare(os.stat(self.path))
+        except OSError as error:
+            raise unreadable(self.path, error) from error
+        return data[start : start + size]
+
+    def open(self) -> io.RawIOBase:
+        return _Cursor(self)
 
     def sample(self) -> str:
-        """A digest of evenly spaced blocks, which cover a small file whole."""
-        last = max(self.size - _SAMPLE_BLOCK_BYTES, 0)
-        blocks = min(_SAMPLE_BLOCKS, self.size // _SAMPLE_BLOCK_BYTES + 1)
+        """A digest of evenly spaced blocks, which cover a small file whole. The same for any copy of the file."""
         hasher = xxhash.xxh3_128()
-        with self.open() as stream:
-            for block in range(blocks):
-                stream.seek(last * block // max(blocks - 1, 1))
-                hasher.update(stream.read(_SAMPLE_BLOCK_BYTES))
-        return hasher.hexdigest()
+        if self.size <= _SAMPLE_BLOCKS * _SAMPLE_BLOCK_BYTES:
+            hasher.update(self.read(0, self.size))
+        else:
+            for block in range(_SAMPLE_BLOCKS):
+                start = (self.size - _SAMPLE_BLOCK_BYTES) * block // (_SAMPLE_BLOCKS - 1)
+                hasher.update(self.read(start, _SAMPLE_BLOCK_BYTES))
+        return digest(hasher.hexdigest(), self.index and self.index.sample())
+
+    def version(self) -> str:
+        """Changes when the bytes may have. The sample catches a rewrite within one tick of the clock."""
+        path = os.fsencode(os.path.realpath(self.path))
+        return digest(path, self.size, self.modified, self.sample(), self.index and self.index.modified)
+
+    def changed(self) -> DataError:
+        return DataError("the file changed during the run. Finish writing it first, or train on a copy.", self.path)
+
+    def _compare(self, now: os.stat_result) -> None:
+        if (now.st_size, now.st_mtime_ns) != (self.size, self.modified):
+            raise self.changed()
 
 
-def list_files(path: str) -> list[File]:
-    """The files that a path, a folder or a glob names, sorted."""
-    if "://" in path:
-        raise ConfigError(f"{brief(path)} is a URL, and only local files can be read. Download or mount it first.")
-    path = os.path.expanduser(path)
-    # An existing name wins over the pattern that its brackets would make.
-    if os.path.isdir(path):
-        found = _data_files(path)
-    elif os.path.lexists(path):
-        found = [path]
-    elif glob.has_magic(path):
-        found = _matches(path)
-    else:
-        raise ConfigError(f"{printable(os.path.abspath(path))} does not exist. Check the source's path.")
-    if not found:
-        raise ConfigError(
-            f"{printable(os.path.abspath(path))} has no data files ({', '.join(_DATA_SUFFIXES)}). "
-            "Check the path, or name the files with a glob."
-        )
-    return [_describe(name) for name in sorted(set(map(os.path.abspath, found)))]
+class _Cursor(io.RawIOBase):
+    def __init__(self, file: File) -> None:
+        self._file, self._at = file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._at = offset + (0, self._at, self._file.size)[whence]
+        return self._at
+
+    def read(self, size: int = -1) -> bytes:
+        data = self._file.read(self._at, self._file.size if size < 0 else size)
+        self._at += len(data)
+        return data
+
+    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
 
 
-def _matches(pattern: str) -> list[str]:
-    folder = os.path.dirname(pattern)
-    while glob.has_magic(folder) and not os.path.isdir(folder):
-        folder = os.path.dirname(folder)
-    matches = glob.glob(glob.escape(folder) + pattern[len(folder) :], recursive=True)
-    files = [name for name in matches if not os.path.isdir(name) and not _NOT_DATA.fullmatch(os.path.basename(name))]
-    return files or [name for match in matches if os.path.isdir(match) for name in _data_files(match)]
-
-
-def _data_files(folder: str) -> list[str]:
-    def fail(error: OSError) -> None:
-        raise _unreadable(error.filename, error) from error
-
-    found, others, seen = [], [], set()
-    for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
-        real = os.path.realpath(parent)
-        folders[:] = [] if real in seen else sorted(name for name in folders if not name.startswith("."))
-        if real not in seen:
-            seen.add(real)
-            for name in names:
-                if not name.startswith(".") and not _NOT_DATA.fullmatch(name):
-                    (found if name.lower().endswith(_DATA_SUFFIXES) else others).append(os.path.join(parent, name))
-    if found and others:
-        warn(
-            f"{len(others)} file(s) in {printable(folder)} are not read, such as {printable(min(others))}: a folder "
-            f"gives its {', '.join(_DATA_SUFFIXES)} files. Use a glob to choose the files yourself."
-        )
-    return found
-
-
-def _describe(path: str) -> File:
-    try:
-        status = os.stat(path)
-    except OSError as error:
-        raise _unreadable(path, error) from error
-    if not stat.S_ISREG(status.st_mode):
-        raise DataError("this is a pipe or a device, which cannot be read twice. Save it to a file first.", path)
-    return File(path, status.st_size, status.st_mtime_ns)
-
-
-def _unreadable(path: str, error: OSError) -> DataError:
+def unreadable(path: str, error: OSError) -> DataError:
     return DataError(f"cannot be read ({error.strerror}). Check that it is there and that you may read it.", path)

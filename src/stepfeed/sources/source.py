@@ -2,32 +2,46 @@
 
 import glob
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import PurePath
 from typing import Any, TypeAlias
 
 from stepfeed.errors import ConfigError, brief
+from stepfeed.sources.files import File
+from stepfeed.sources.formats.memory import Held, are_records
+from stepfeed.sources.listing import list_files
+from stepfeed.sources.records import Record
+from stepfeed.sources.remote import is_url, shown
+
+Path: TypeAlias = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
 class Source:
-    """A file, folder or glob, with options of its own.
+    """A file, folder, glob or URL, a list of dicts or a `datasets.Dataset`, with options of its own.
 
-    `name` labels it in `explain` and `stats`. `fields` maps stepfeed's field names to the file's, as in
-    `{"text": "content"}`. `format` names the records' shape where it should not be recognised from their fields.
-    Every other option overrides the `Feed` argument of the same name.
+    `name` labels it in `explain` and `stats`. `weight` is its share of the rows, or `{first_step: share}`. `fields`
+    maps stepfeed's field names to the file's, as in `{"text": "content"}`. `format` names the records' shape or the
+    file's format, where it should not be recognised. `columns` names those of a table without a header.
+    `transform(record)` returns a record, or None to drop it; it must be deterministic, and `version` must change
+    whenever it does. `storage_options` go to fsspec. Every other option overrides the `Feed` argument of that name.
     """
 
-    path: str | os.PathLike[str]
+    path: Path | Sequence[Mapping[str, Any]]
     _: KW_ONLY
     name: str | None = None
+    weight: float | Mapping[int, float] | None = None
     format: str | None = None
     fields: Mapping[str, str] | None = None
+    columns: Sequence[str] | None = None
+    transform: Callable[[Record], Record | None] | None = None
+    version: str | None = None
+    storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
     packing: str | None = None
     too_long: str | None = None
     drop_unknown: bool | None = None
-    chat_template: str | os.PathLike[str] | None = None
+    chat_template: Path | None = None
     template_args: Mapping[str, Any] | None = None
     role_markers: bool | Mapping[str, str] | None = None
     train_on: str | None = None
@@ -35,18 +49,37 @@ class Source:
     escape_special_tokens: bool | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.path, str | os.PathLike) or not os.fspath(self.path):
-            raise ConfigError(f"A source must be a file, a folder, a glob or a Source, not {brief(self.path)}.")
-        if self.name is not None and (not isinstance(self.name, str) or not self.name):
-            raise ConfigError(f"A source's name must be a string that is not empty, not {brief(self.name)}.")
+        if not (os.fspath(self.path) if isinstance(self.path, str | os.PathLike) else are_records(self.path)):
+            raise ConfigError(
+                "A source must be a file, a folder, a glob, a URL, a list of dicts, a datasets.Dataset (one split, "
+                f"not streaming) or a Source, not {brief(self.path)}."
+            )
+        for name, value in (("name", self.name), ("version", self.version)):
+            if value is not None and (not isinstance(value, str) or not value):
+                raise ConfigError(f"A source's {name} must be a string that is not empty, not {brief(value)}.")
+        if self.transform is not None and not callable(self.transform):
+            raise ConfigError(f"transform must be a function, not {brief(self.transform)}.")
+        if self.transform is not None and self.version is None:
+            raise ConfigError(
+                'A transform needs a version, such as version="1". Change it whenever the function changes, '
+                "or the cache would give the old function's results."
+            )
+        listed = isinstance(self.columns, list | tuple) and all(isinstance(name, str) for name in self.columns)
+        if self.columns is not None and not listed:
+            raise ConfigError(f"columns must be a list of names, not {brief(self.columns)}.")
+
+    def files(self) -> list[File]:
+        if isinstance(self.path, str | os.PathLike):
+            return list_files(os.fspath(self.path), self.storage_options)
+        return [Held.of(self.path)]
 
 
-Sources: TypeAlias = str | os.PathLike[str] | Source | Sequence[str | os.PathLike[str] | Source]
+Sources: TypeAlias = Path | Source | Sequence[Mapping[str, Any]] | Sequence[Path | Source | Sequence[Mapping[str, Any]]]
 
 
 def named_sources(sources: Sources) -> dict[str, Source]:
     """The sources by name, in order. A list of plain files is sorted, as a folder's files are."""
-    listed: list[Any] = list(sources) if isinstance(sources, list | tuple) else [sources]
+    listed: list[Any] = list(sources) if isinstance(sources, list | tuple) and not are_records(sources) else [sources]
     if not listed:
         raise ConfigError("sources is empty. Give a file, a folder, a glob or a list of these.")
     if all(isinstance(item, str | os.PathLike) and os.path.isfile(item) for item in listed):
@@ -55,7 +88,7 @@ def named_sources(sources: Sources) -> dict[str, Source]:
     given = {item.name for item in listed if isinstance(item, Source)}
     for number, item in enumerate(listed, 1):
         source = item if isinstance(item, Source) else Source(item)
-        name = source.name or _default_name(os.fspath(source.path))
+        name = source.name or _default_name(source.path)
         if source.name is None and (name in named or name in given):
             name = f"{name}#{number}"
         if name in named:
@@ -64,9 +97,12 @@ def named_sources(sources: Sources) -> dict[str, Source]:
     return named
 
 
-def _default_name(path: str) -> str:
-    """For display only: neither the order nor the state depends on it."""
-    place = PurePath(os.path.abspath(path))
-    if os.path.isfile(path):
-        return place.stem
+def _default_name(path: object) -> str:
+    """The order never depends on it."""
+    if not isinstance(path, str | os.PathLike):
+        return "records"
+    text = os.fspath(path)
+    place = PurePath(shown(text) if is_url(text) else os.path.abspath(text))
+    if os.path.isfile(text) or (is_url(text) and place.suffix and not glob.has_magic(place.name)):
+        return place.name.lstrip(".").partition(".")[0] or place.name
     return next(part for part in reversed(place.parts) if not glob.has_magic(part))

@@ -7,13 +7,14 @@ import ctypes
 import mmap
 import os
 import weakref
-from pathlib import Path
 
 import numpy as np
 
 from stepfeed.documents import Array
 
 _SMALL = 32 << 10  # cheaper to read than to map
+_MOST_MAPS = 40_000  # a process has some 65,000, and malloc needs its share
+_maps: "weakref.WeakSet[_Map]" = weakref.WeakSet()
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
@@ -26,13 +27,14 @@ class _Map:
     def __init__(self, address: int, size: int) -> None:
         self.__array_interface__ = {"version": 3, "shape": (size,), "typestr": "|u1", "data": (address, True)}
         weakref.finalize(self, _libc.munmap, address, size).atexit = False  # threads may still read at exit
+        _maps.add(self)
 
 
-def map_file(path: Path) -> Array:
+def map_file(path: str | os.PathLike[str]) -> Array:
     """The file's bytes, read-only. The map lives as long as any view of it."""
     with open(path, "rb", buffering=0) as stream:
         size = os.fstat(stream.fileno()).st_size
-        if size > _SMALL:
+        if size > _SMALL and len(_maps) < _MOST_MAPS:
             address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, stream.fileno(), 0)
             if address != _FAILED:
                 return np.asarray(_Map(address, size))

@@ -1,0 +1,51 @@
+"""Makes one rank's `Batch` from a step's rows."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stepfeed.batch.batch import Batch
+from stepfeed.batch.gather import Part, gather, pick, share
+from stepfeed.batch.window import Window
+from stepfeed.plan.steps import Step
+
+
+class Layout(NamedTuple):
+    pad_id: int
+    multiple: int | None
+    """Rows are as wide as the step's longest, rounded up to this."""
+    extras: Sequence[str]
+    keep_fields: Sequence[str]
+    packed: bool
+    to_torch: Callable[[Any], Any] | None
+
+    def batch(self, number: int, step: Step, windows: Sequence[Window], rank: int, world_size: int) -> Batch:
+        """`windows` are those of the step's runs."""
+        parts = [Part(window, run.start, run.stop) for window, run in zip(windows, step.runs, strict=True)]
+        rows, width = -(-step.phase.batch_size // world_size), step.phase.seq_len
+        if self.multiple:
+            longest = max(int(part.row_lengths.max()) for part in parts)
+            width = -(-longest // self.multiple) * self.multiple
+        own, order = (share(parts, rank * rows, rows), None) if step.rows is None else pick(parts, step.rows, rank * rows, rows)
+        arrays: dict[str, Any] = gather(own, rows, width, self.pad_id, self.extras)
+        if order is not None:
+            arrays = {key: array[order] for key, array in arrays.items()}
+        if self.to_torch:
+            arrays = {key: self.to_torch(array) for key, array in arrays.items()}
+            # Only once the program has chosen its GPU: pinning earlier would open the first one on every rank.
+            if sys.modules["torch"].cuda.is_initialized():
+                arrays = {key: tensor.pin_memory() for key, tensor in arrays.items()}
+        targets = sum([part.targets for part in parts])
+        batch = Batch(arrays, number, step.epoch, targets, max(targets, 1) / world_size, self.packed)
+        if self.keep_fields:
+            batch.fields = self._fields(own, order)
+        return batch
+
+    def _fields(self, parts: Sequence[Part], order: np.ndarray[Any, Any] | None) -> dict[str, list[Any]]:
+        rows = [Part(window, row, row + 1) for window, start, stop in parts for row in range(start, stop)]
+        if order is not None:
+            rows = [rows[at] for at in order[: len(rows)]]
+        attachments = [row.window.attachments(span) for row in rows for span in row.spans]
+        return {name: [fields.get(name) for fields in attachments] for name in self.keep_fields}

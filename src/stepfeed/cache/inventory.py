@@ -1,0 +1,111 @@
+"""Where the cache is, what is in it, and the removal of chunks. Nothing but a chunk is ever deleted."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import platformdirs
+
+from stepfeed.cache.claims import claim
+from stepfeed.cache.format import FORMAT_VERSION, Damaged, file_of
+from stepfeed.errors import ConfigError, brief
+from stepfeed.sources.mapping import map_file
+from stepfeed.sources.remote import Remote, is_url
+
+CHUNKS = f"chunks-v{FORMAT_VERSION}"
+_OURS = re.compile(rf".*/{CHUNKS}/([0-9a-f]{{16}})/([0-9a-f]{{2}})/\2[0-9a-f]{{30}}\.(chunk|part)", re.DOTALL)
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
+
+
+class Entry(NamedTuple):
+    used: float
+    path: str
+    group: str
+    size: int
+
+
+def local_folder(given: str | os.PathLike[str] | None) -> tuple[Path, str | None]:
+    """The local folder, and the URL of the remote cache behind it, if any."""
+    if not isinstance(given, str | os.PathLike | None):
+        raise ConfigError(f"cache_dir must be a folder's path or URL, not {brief(given)}.")
+    choices = [given, os.environ.get("STEPFEED_CACHE"), platformdirs.user_cache_dir("stepfeed")]
+    places = [os.fspath(place).removeprefix("file://") for place in choices if place]
+    folder = next(place for place in places if not is_url(place))
+    return Path(folder).expanduser().absolute(), places[0] if is_url(places[0]) else None
+
+
+def parse_size(name: str, value: object) -> int:
+    if not (found := _SIZE.fullmatch(str(int(value)) if type(value) is float else str(value).strip())):
+        raise ConfigError(f'{name} must be a number of bytes, or a size such as "20GB", not {brief(value)}.')
+    power = "kmgt".index(found[2].lower()) + 1 if found[2] else 0
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** power)
+
+
+class Inventory:
+    def __init__(self, place: Path | Remote) -> None:
+        self._place = place
+        found = _remote_files(place) if isinstance(place, Remote) else _local_files(place / CHUNKS, 2)
+        ours = ((_OURS.fullmatch(path), used, size) for path, used, size in found)
+        self.entries = sorted(Entry(used, match[0], match[1], size) for match, used, size in ours if match)
+        """Least recently used first."""
+
+    def over(self, limit: int) -> list[Entry]:
+        """What has to go for the rest to fit."""
+        sizes = np.cumsum([entry.size for entry in reversed(self.entries)])
+        return self.entries[: np.count_nonzero(sizes > limit)]
+
+    def origin(self, entry: Entry) -> str | None:
+        """The data file that a chunk was encoded from."""
+        with suppress(OSError, Damaged):
+            if isinstance(self._place, Remote):
+                data = self._place.call(lambda system: system.cat_file(entry.path), entry.path)
+                return file_of(np.frombuffer(data, np.uint8))
+            return file_of(map_file(entry.path))
+        return None
+
+    def remove(self, entries: Iterable[Entry]) -> None:
+        """Safe during a run, which keeps what it has mapped and encodes the rest again."""
+        for entry in entries:
+            with suppress(FileNotFoundError):
+                if isinstance(self._place, Remote):
+                    self._place.call(lambda system, path=entry.path: system.rm_file(path), entry.path)  # type: ignore[misc]
+                elif entry.path.endswith(".part"):
+                    with claim(Path(entry.path)):  # giving up a claim removes it; one that is held stays
+                        pass
+                else:
+                    os.unlink(entry.path)
+
+
+def shrink(folder: Path, limit: int) -> bool:
+    """Whether anything had to go."""
+    inventory = Inventory(folder)
+    with suppress(OSError):  # another user's chunks
+        inventory.remove(inventory.over(limit))
+    return bool(inventory.over(limit))
+
+
+def _local_files(folder: Path | str, levels: int) -> Iterator[tuple[str, float, int]]:
+    """Follows no link inside the cache."""
+    with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as entries:
+        for entry in entries:
+            if levels and entry.is_dir(follow_symlinks=False):
+                yield from _local_files(entry.path, levels - 1)
+            elif entry.is_file(follow_symlinks=False):
+                with suppress(FileNotFoundError):
+                    status = entry.stat()
+                    yield entry.path, max(status.st_atime, status.st_mtime), status.st_size
+
+
+def _remote_files(remote: Remote) -> Iterator[tuple[str, float, int]]:
+    """Object stores know when an object was written, not when it was read."""
+    folder = f"{remote.path.rstrip('/')}/{CHUNKS}"
+    with suppress(FileNotFoundError):
+        found = remote.call(lambda system: system.invalidate_cache() or system.find(folder, detail=True), folder)
+        for path, info in found.items():
+            time = next((info[key] for key in ("LastModified", "mtime", "last_modified", "created") if key in info), 0)
+            yield path, time.timestamp() if isinstance(time, datetime) else float(time), info["size"]

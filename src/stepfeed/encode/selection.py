@@ -1,0 +1,44 @@
+"""Which records a feed takes: the user's transform, and the split."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import msgspec
+import xxhash
+
+from stepfeed.errors import brief
+from stepfeed.sources.records import Record
+
+_sorted_json = msgspec.json.Encoder(order="sorted", enc_hook=str).encode
+
+
+class TransformFailed(Exception):
+    """Never a bad record: the fault may lie in the function or in something it calls, and must not be cached."""
+
+    def __init__(self, reason: str, line: int) -> None:
+        super().__init__(reason)
+        self.reason, self.line = reason, line
+
+
+def transformed(transform: Callable[[Record], Record | None], record: Record, line: int) -> Record | None:
+    try:
+        result: Any = transform(record)
+    except Exception as error:
+        reason = f"the transform raised {brief(error, 300)}. Mend it, or have it return None for such a record."
+        raise TransformFailed(reason, line) from error
+    if result is not None and not (isinstance(result, dict) and all(isinstance(name, str) for name in result)):
+        raise TransformFailed(f"the transform returned {brief(result)}. Return a record, or None to drop it.", line)
+    return result
+
+
+def is_val(fields: Mapping[str, Any], fraction: float) -> bool:
+    """By the fields that are trained on, so that a duplicate with another id is on the same side.
+
+    Users' held-out sets depend on this hash, so it can never change.
+    """
+    try:
+        content = _sorted_json(fields)
+    except (ValueError, TypeError):  # half a surrogate pair, or a key that is no string
+        content = json.dumps(fields, default=str).encode()
+    return xxhash.xxh3_64_intdigest(content) < fraction * 2**64

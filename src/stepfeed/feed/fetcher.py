@@ -1,0 +1,96 @@
+"""Gets chunks' documents from wherever is cheapest: memory, the file itself, the cache, or the encoder."""
+
+import dataclasses
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from concurrent.futures import CancelledError, Future
+from functools import partial
+from typing import NamedTuple
+
+from stepfeed.cache.store import Cache
+from stepfeed.documents import Documents, Extent
+from stepfeed.feed.pool import Pool
+from stepfeed.feed.workers import Workers
+from stepfeed.plan.lanes import MOST_LANES
+from stepfeed.sources.chunks import Chunk
+from stepfeed.sources.records import Records
+from stepfeed.sources.strands import OpenStrands
+
+_PATIENCE_SECONDS = 30.0  # with a peer that holds a claim and may be stopped
+
+
+class Pending(NamedTuple):
+    chunk: Chunk
+    extent: Extent
+    result: "Documents | Future[Documents | Callable[[], Documents]]"
+    """While someone else holds the chunk's claim, the future gives the means to encode it after all."""
+
+
+class Fetcher:
+    def __init__(self, pool: Pool, cache: Cache, workers: Workers, encoded: Callable[[], None]) -> None:
+        self._pool, self._cache, self._workers, self._encoded = pool, cache, workers, encoded
+        self._strands = OpenStrands(pool.chunks, MOST_LANES + MOST_LANES // 2, lambda: workers.usable)
+        self._queued = threading.Semaphore(2 * workers.count)
+        # A corpus of one or two windows meets the same chunks again while it still holds them.
+        self._held: weakref.WeakValueDictionary[Chunk, Documents] = weakref.WeakValueDictionary()
+
+    def start(self, chunk: Chunk, tokens: bool) -> Pending:
+        """A strand's chunk is read in this thread, unless it is cached. All other work goes to the workers."""
+        if chunk.part is None:
+            extent = Extent(chunk.stop - chunk.start, True)
+            return Pending(chunk, extent, self._workers.submit(partial(self._get, chunk, tokens)))
+        if (found := self._find(chunk, tokens)) is not None:
+            assert found.extent is not None
+            return Pending(chunk, found.extent, found)
+        piece, extent = self._strands.read(chunk)
+        attempt = partial(self._attempt, chunk, tokens, partial(self._encode, chunk, piece.records, extent))
+        # Reading is faster than encoding: when enough is queued, the reader encodes too.
+        if not self._queued.acquire(blocking=False):
+            return Pending(chunk, extent, Workers.run(attempt))
+        future = self._workers.submit(attempt)
+        future.add_done_callback(lambda _: self._queued.release())
+        return Pending(chunk, extent, future)
+
+    def collect(self, pending: list[Pending], tokens: bool) -> list[Documents]:
+        """A chunk that someone else had claimed was passed over at first: that is how ranks split the work."""
+        found = [result if isinstance(result, Documents) else result.result() for _, _, result in pending]
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        return [self._wait_for(one.chunk, tokens, known, deadline) for one, known in zip(pending, found, strict=True)]
+
+    def _wait_for(self, chunk: Chunk, tokens: bool, known: Documents | Callable[[], Documents], deadline: float) -> Documents:
+        pause = 0.0
+        while not isinstance(known, Documents):
+            if not self._workers.usable:
+                raise CancelledError
+            if pause and time.monotonic() > deadline:
+                return known()
+            time.sleep(pause)
+            known, pause = self._attempt(chunk, tokens, known), min(2 * pause + 0.001, 0.05)
+        return known
+
+    def _get(self, chunk: Chunk, tokens: bool) -> Documents | Callable[[], Documents]:
+        if (found := self._find(chunk, tokens)) is not None:
+            return found
+        return self._attempt(chunk, tokens, partial(self._encode, chunk, partial(self._pool.chunks.records, chunk), None))
+
+    def _find(self, chunk: Chunk, tokens: bool) -> Documents | None:
+        found = self._held.get(chunk)
+        if found is None and (found := self._pool.in_place(chunk)) is None:
+            found = self._hold(chunk, tokens, self._cache.find(self._pool.key(chunk), tokens=tokens))
+        return found
+
+    def _attempt(self, chunk: Chunk, tokens: bool, encode: Callable[[], Documents]) -> Documents | Callable[[], Documents]:
+        found = self._hold(chunk, tokens, self._cache.fetch(self._pool.key(chunk), encode, tokens=tokens))
+        return encode if found is None else found
+
+    def _hold(self, chunk: Chunk, tokens: bool, documents: Documents | None) -> Documents | None:
+        if documents is not None and tokens:
+            self._held[chunk] = documents
+        return documents
+
+    def _encode(self, chunk: Chunk, records: Callable[[], Records], extent: Extent | None) -> Documents:
+        documents = self._pool.encode(chunk, records())
+        self._encoded()
+        return dataclasses.replace(documents, extent=extent)

@@ -1,0 +1,96 @@
+"""Reads the arguments that depend on the step: ramps, weights and steps to skip."""
+
+import bisect
+import functools
+import math
+import numbers
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeVar
+
+from stepfeed.errors import ConfigError, brief, check_int
+from stepfeed.plan.phases import Schedule, value_at
+from stepfeed.sources.source import Source
+
+T = TypeVar("T")
+
+
+def batch_sizes(given: object) -> Schedule[int]:
+    schedule = _schedule("batch_size", given, lambda rows: check_int("batch_size", rows, 1))
+    if schedule[0][0]:
+        raise ConfigError(f"A batch_size ramp must begin at step 0, not at {schedule[0][0]}. Add {{0: rows}}.")
+    return schedule
+
+
+def weights(sources: Mapping[str, Source]) -> tuple[Schedule[float], ...] | None:
+    """None for a pool. Before the first step of its schedule, a source has no share."""
+    unweighted = [name for name, source in sources.items() if source.weight is None]
+    if len(unweighted) == len(sources):
+        return None
+    if unweighted:
+        raise ConfigError(f"Some sources have a weight, and {unweighted[0]!r} has none. Give one to all or to none.")
+    schedules = []
+    for name, source in sources.items():
+        what = f"The weight of source {name!r}"
+        schedule = _schedule(what, source.weight, functools.partial(_share, what))
+        schedules.append(((0, 0.0), *schedule) if schedule[0][0] else schedule)
+    for step in sorted({step for schedule in schedules for step, _ in schedule}):
+        if not any(value_at(schedule, step) for schedule in schedules):
+            raise ConfigError(f"At step {step}, every source has weight 0. Give one of them a share.")
+    return tuple(schedules)
+
+
+def length(epochs: object, max_steps: object, weighted: bool) -> tuple[float, float]:
+    """The most passes and the most steps."""
+    steps = math.inf if max_steps is None else check_int("max_steps", max_steps, 1)
+    if epochs is None or epochs == math.inf:
+        return 1 if epochs is None and max_steps is None and not weighted else math.inf, steps
+    if weighted:
+        raise ConfigError("A weighted mixture repeats its sources as needed, so it has no epochs. Set max_steps.")
+    return check_int("epochs", epochs, 1), steps
+
+
+class SkippedSteps:
+    """From step numbers, ranges, and text such as "100-120", which includes both ends."""
+
+    def __init__(self, given: object) -> None:
+        items = [given] if isinstance(given, range | str) else given
+        if not isinstance(items, Iterable):
+            raise ConfigError(f"skip_steps must be a list of step numbers, not {brief(given)}.")
+        self._starts: list[int] = []
+        self._stops: list[int] = []
+        for start, stop in sorted(run for item in items for run in _runs(item)):
+            if self._stops and start <= self._stops[-1]:
+                self._stops[-1] = max(stop, self._stops[-1])
+            else:
+                self._starts.append(start)
+                self._stops.append(stop)
+
+    def next_kept(self, step: int) -> int:
+        at = bisect.bisect_right(self._starts, step)
+        return max(step, self._stops[at - 1]) if at else step
+
+
+def _runs(item: object) -> list[tuple[int, int]]:
+    if isinstance(item, str) and (ends := re.fullmatch(r"(\d+)\s*-\s*(\d+)", item)) and int(ends[1]) <= int(ends[2]):
+        return [(int(ends[1]), int(ends[2]) + 1)]
+    if isinstance(item, range) and item.step == 1 and 0 <= item.start < item.stop:
+        return [(item.start, item.stop)]
+    steps = [check_int("A step in skip_steps", step, 0) for step in (item if isinstance(item, range) else [item])]
+    return [(step, step + 1) for step in steps]
+
+
+def _schedule(name: str, given: object, check: Callable[[object], T]) -> Schedule[T]:
+    if not isinstance(given, Mapping):
+        return ((0, check(given)),)
+    if not given:
+        raise ConfigError(f"{name} is empty. Give a number, or {{first_step: value}}.")
+    # JSON turns the steps into text.
+    steps = {int(step) if isinstance(step, str) and step.isdecimal() else step: value for step, value in given.items()}
+    return tuple(sorted((check_int(f"{name}: a step", step, 0), check(value)) for step, value in steps.items()))
+
+
+def _share(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
+        raise ConfigError(f"{name} must be a number of at least 0, or {{first_step: share}}, not {brief(value)}.")
+    return float(value)

@@ -1,0 +1,119 @@
+"""A feed's streams, by the numbers that its state gives them, and the threads that load their windows."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from stepfeed.cache.store import Cache
+from stepfeed.errors import ConfigError
+from stepfeed.feed.bad_records import Policy, Skipped
+from stepfeed.feed.fetcher import Fetcher
+from stepfeed.feed.loader import Loaded, Loader, Stream
+from stepfeed.feed.pool import Pool
+from stepfeed.feed.workers import Crew
+from stepfeed.plan.lanes import Lanes
+from stepfeed.plan.shuffle import key_of
+from stepfeed.plan.windows import Place, Windows
+
+_MOST_COUNTS = 1 << 16
+
+
+class Loading(NamedTuple):
+    seed: int | None
+    """None shuffles nothing."""
+    window_bytes: int
+    cache: Cache
+    policy: Policy
+    workers: int
+    prefetch: int
+
+
+class Streams:
+    def __init__(self, loading: Loading) -> None:
+        self.loading = loading
+        self.skipped = Skipped()
+        self._streams: list[Stream | None] = []
+        self._crew: Crew | None = None
+        self._fetchers: dict[Pool, Fetcher] = {}
+        self._loaders: dict[tuple[int, int], Loader] = {}
+        self._counts: dict[tuple[int, int, Place], tuple[int, Place]] = {}
+        self._encoded: list[None] = []  # appending is atomic, and `+= 1` is not
+
+    def __getitem__(self, number: int) -> Stream:
+        stream = self._streams[number]
+        if stream is None:
+            raise ConfigError("This step drew on a source that an amendment removed. List it again, with weight=0.")
+        return stream
+
+    @property
+    def encoded_chunks(self) -> int:
+        return len(self._encoded)
+
+    def stream(self, number: int, pool: Pool) -> Stream:
+        seed, window_bytes, chunks = self.loading.seed, self.loading.window_bytes, pool.chunks
+        seed = None if seed is None else key_of(seed, "stream", number)
+        if chunks.has_strands:
+            return Stream(pool, Lanes(chunks.sizes(), window_bytes, seed), seed)
+        return Stream(pool, Windows(len(chunks), chunks.total_bytes, window_bytes, seed), seed)
+
+    def number(self, pools: Sequence[Pool | None]) -> None:
+        """None stands for a source that an amendment removed."""
+        if list(pools) != [stream and stream.pool for stream in self._streams]:
+            self._streams = [pool and self.stream(number, pool) for number, pool in enumerate(pools)]
+            self._loaders, self._counts = {}, {}
+
+    def look(self, number: int, seq_len: int, place: Place) -> tuple[int, Place]:
+        """A window's number of rows, and the place after it."""
+        pool, order, _ = self[number]
+        if place.epoch and pool.packing != "whole" and isinstance(order, Windows) and order.count(0) == 1:
+            return self.look(number, seq_len, Place())[0], order.after(place)  # every pass has the same rows
+        if (known := self._counts.get((number, seq_len, place))) is None:
+            rows, after, bad = self._loader(number, seq_len).count(place)
+            self.skipped.add(pool, bad)
+            known = self._remember(number, seq_len, place, rows, after)
+        return known
+
+    def window(self, number: int, seq_len: int, place: Place, read_ahead_to: float | None = None) -> Loaded:
+        """`read_ahead_to` is the number of passes, for a caller that will want the following windows."""
+        loader = self._loader(number, seq_len)
+        if read_ahead_to is not None:
+            self._loaders = {key: kept for key, kept in self._loaders.items() if key[0] != number or kept is loader}
+            loader.read_ahead(place, read_ahead_to)
+        loaded = loader.window(place)
+        self.skipped.add(loaded.pool, loaded.bad)
+        self._remember(number, seq_len, place, loaded.window.rows, loaded.after)
+        return loaded
+
+    def fetcher(self, pool: Pool) -> Fetcher:
+        crew, encoded = self._running(), self._encoded
+        if pool not in self._fetchers:
+            self._fetchers[pool] = Fetcher(pool, self.loading.cache, crew.workers, lambda: encoded.append(None))
+        return self._fetchers[pool]
+
+    def stop(self) -> None:
+        if self._crew is not None:
+            self._crew.stop()
+
+    def close(self) -> None:
+        if self._crew is not None:
+            self._crew.stop()
+            self._crew.join()
+        self._fetchers, self._loaders = {}, {}
+
+    def _remember(self, number: int, seq_len: int, place: Place, rows: int, after: Place) -> tuple[int, Place]:
+        if len(self._counts) >= _MOST_COUNTS:
+            self._counts = {}
+        return self._counts.setdefault((number, seq_len, place), (rows, after))
+
+    def _running(self) -> Crew:
+        """Threads start at first need, and again after `close` or a fork."""
+        if self._crew is None or not self._crew.usable:
+            self._crew, self._fetchers, self._loaders = Crew.of(self.loading.workers), {}, {}
+        return self._crew
+
+    def _loader(self, number: int, seq_len: int) -> Loader:
+        crew = self._running()
+        if (number, seq_len) not in self._loaders:
+            stream, loading = self[number], self.loading
+            fetcher = self.fetcher(stream.pool)
+            self._loaders[number, seq_len] = Loader(stream, seq_len, fetcher, crew, loading.policy, loading.prefetch)
+        return self._loaders[number, seq_len]

@@ -1,0 +1,92 @@
+"""Tells a file's format from its first bytes. Its name only decides what the bytes leave open."""
+
+import re
+
+from stepfeed.errors import DataError
+from stepfeed.sources.decoding import Content
+from stepfeed.sources.files import File
+from stepfeed.sources.formats.arrow import Arrow, Parquet
+from stepfeed.sources.formats.json_array import JsonArray, StreamedJson
+from stepfeed.sources.formats.lines import Lines, StreamedLines
+from stepfeed.sources.formats.memory import Held, Memory
+from stepfeed.sources.formats.reader import Reader, Reading
+from stepfeed.sources.formats.table import Table, header_cells
+from stepfeed.sources.formats.text import Paragraphs, Text, parse_line
+from stepfeed.sources.formats.token_arrays import Megatron, Npy
+from stepfeed.sources.listing import COMPRESSED
+from stepfeed.sources.records import parse_json
+
+FILE_FORMATS = ("jsonl", "json", "csv", "tsv", "txt", "lines", "paragraphs", "parquet", "arrow", "megatron", "npy")
+
+_MAGIC = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow", b"\x93NUMPY": "npy"}
+_SUFFIXES = {"ndjson": "jsonl", "parq": "parquet", "pq": "parquet", "feather": "arrow", "bin": "megatron"}
+_BINARY = ("parquet", "arrow", "npy", "megatron")
+_REFUSED = {
+    rb"version https://git-lfs": "is a Git LFS pointer, not the data. Run `git lfs pull`.",
+    rb"PK\x03\x04": "is a zip archive or a spreadsheet. Unpack it, or export it as CSV.",
+    rb"(?s).{257}ustar[\0 ]": "is a tar archive. Unpack it first.",
+    rb"\x80[\x02-\x05]": "is a pickle, which stepfeed never opens. Export it as JSONL or Parquet.",
+}
+_OBJECT = re.compile(rb'\s*\{\s*"(\\.|[^"\\])*"\s*:')
+_ARRAY = re.compile(rb'\s*\[\s*(\{\s*"|\]\s*$)')
+_INDENTED = re.compile(rb'\s*\{[ \r]*\n\s*"')
+
+
+def suffix_of(path: str) -> str:
+    """With the compression's, as in `jsonl.gz`."""
+    stem, dot, last = path.rpartition("/")[2].lower().rpartition(".")
+    return f"{stem.partition('.')[2].rpartition('.')[2]}.{last}" if dot + last in COMPRESSED else last if dot else ""
+
+
+def reader_for(file: File, reading: Reading) -> Reader:
+    if isinstance(file, Held):
+        return Memory(file, reading)
+    if file.index and not file.index.read(0, 7).startswith(b"version"):  # an LFS pointer is named below
+        return Megatron(file, file.index)
+    content = Content.of(file)
+    kind = _kind(content, reading)
+    if kind in _BINARY and content.decompressor:
+        raise DataError(f"the file is {kind} inside an archive, where it cannot be read. Decompress it.", file.path)
+    if kind == "npy":
+        return Npy(file, reading.eos)
+    if kind in ("parquet", "arrow"):
+        return (Parquet if kind == "parquet" else Arrow)(file, reading)
+    if kind in ("csv", "tsv"):
+        return Table(content, reading, "," if kind == "csv" else "\t")
+    if kind in ("txt", "paragraphs"):
+        return (Text if kind == "txt" else Paragraphs)(content)
+    if kind == "json":
+        return JsonArray(content) if content.is_plain else StreamedJson(content)
+    parse = parse_line if kind == "lines" else parse_json
+    return Lines(file, parse) if content.is_plain else StreamedLines(content, parse)
+
+
+def _kind(content: Content, reading: Reading) -> str:
+    head, path = content.head, content.file.path
+    for magic, kind in _MAGIC.items():
+        if head.startswith(magic):
+            return kind
+    for pattern, reason in _REFUSED.items():
+        if re.match(pattern, head):
+            raise DataError(f"the file {reason}", path)
+    if reading.format in ("csv", "tsv", "txt", "lines", "paragraphs"):
+        return reading.format
+    suffix = suffix_of(path).partition(".")[0]
+    named = reading.format if reading.format in FILE_FORMATS else _SUFFIXES.get(suffix, suffix)
+    if _ARRAY.match(head) or _INDENTED.match(head) or (named == "json" and head.lstrip().startswith(b"[")):
+        return "json"
+    if _OBJECT.match(head) or not head.strip():
+        return "txt" if named == "txt" and not head.strip() else "jsonl"
+    if named in ("csv", "tsv"):
+        return named
+    cells = header_cells(content)
+    if reading.columns or (len(cells) > 1 and reading.needed(cells) and max(map(len, cells)) <= 64):
+        return "tsv"
+    if named in ("json", "jsonl"):
+        return "jsonl"
+    if named == "megatron":
+        raise DataError("a .bin file needs its Megatron .idx beside it. Save bare token ids with numpy.save.", path)
+    if named in _BINARY or b"\0" in head:
+        what = f"does not begin as {named} does, so it is damaged" if named in _BINARY else "is binary"
+        raise DataError(f"the file {what}. The formats are {', '.join(FILE_FORMATS)}.", path)
+    return "txt"
