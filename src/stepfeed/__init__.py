@@ -3,7 +3,15 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from stepfeed.errors import ConfigError, DataError, EngineError, StateMismatchError, StepfeedError, StepfeedWarning, StorageError
+from stepfeed.errors import (
+    ConfigError,
+    DataError,
+    EngineError,
+    StateMismatchError,
+    StepfeedError,
+    StepfeedWarning,
+    StorageError,
+)
 
 if TYPE_CHECKING:
     from stepfeed.batch.batch import Batch

@@ -38,6 +38,7 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_st
 class Recipe:
     path: Path
     sections: dict[str, Any]
+    overrides: tuple[str, ...]
 
     @staticmethod
     def load(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> "Recipe":
@@ -47,25 +48,40 @@ class Recipe:
             sections = _parse(path.read_bytes(), printable(str(path)))
         except OSError as error:
             raise ConfigError(f"The recipe {printable(str(path))} cannot be read ({error.strerror}).") from error
-        recipe = Recipe(path, sections)
+        return Recipe.of(path, sections, overrides)
+
+    @staticmethod
+    def of(path: Path, sections: dict[str, Any], overrides: Iterable[str]) -> "Recipe":
+        recipe = Recipe(path, sections, tuple(overrides))
         recipe.check_keys("the recipe", sections, _SECTIONS)
-        for override in overrides:
+        for override in recipe.overrides:
             _override(sections, override)
         recipe.check_keys("--set", sections, _SECTIONS)
         return recipe
 
-    def section(self, name: str, known: Collection[str]) -> dict[str, Any]:
+    def section(self, name: str, known: Collection[str] | None) -> dict[str, Any]:
         section = self.sections.get(name) or {}
-        self.check_keys(name, section, known)
+        if not isinstance(section, Mapping):
+            raise self.error(f"{name} must be a mapping of keys to values, not {brief(section)}.")
+        self.check_keys(name, section, section if known is None else known)
         return dict(section)
+
+    def validation(self) -> dict[str, Any] | None:
+        """The overrides that make the data section describe the validation data, if there is any."""
+        data, own = self.section("data", None), self.section("train", None).get("val_sources")
+        if own is None and not data.get("val_fraction"):
+            return None
+        sources = self._sources(data.get("sources") if own is None else own)
+        weighted = any(isinstance(source, Source) and source.weight is not None for source in sources)
+        split = {"split": "val"} if own is None else {"split": "train", "val_fraction": 0.0}
+        return {"sources": sources, "epochs": None if weighted else 1, "skip_steps": (), "drop_last": False, **split}
 
     def data(self, feed: inspect.Signature, overrides: Mapping[str, Any]) -> dict[str, Any]:
         """The arguments of `Feed`. `overrides` come from a program, so their paths are left alone."""
         data = self.section("data", feed.parameters)
         self.check_keys("the overrides", overrides, feed.parameters)
         if "sources" in data:
-            listed = data["sources"] if isinstance(data["sources"], list) else [data["sources"]]
-            data["sources"] = [self._source(source) for source in listed]
+            data["sources"] = self._sources(data["sources"])
         for name in ("tokenizer", "chat_template"):
             if name in data:
                 data[name] = self.path_or_name(data[name])
@@ -103,13 +119,18 @@ class Recipe:
 
     def check_keys(self, where: str, mapping: object, known: Collection[str]) -> None:
         if not isinstance(mapping, Mapping):
-            raise self.error(f"{where} must be a mapping with keys such as {next(iter(known))!r}, not {brief(mapping)}.")
+            raise self.error(
+                f"{where} must be a mapping with keys such as {next(iter(known))!r}, not {brief(mapping)}."
+            )
         for key in mapping:
             if key not in known:
                 raise self.error(f"unknown key {brief(key)} in {where}. {suggest(key, known)}")
 
     def error(self, message: str) -> ConfigError:
         return ConfigError(f"{printable(str(self.path))}: {message}")
+
+    def _sources(self, given: object) -> list[str | Source]:
+        return [self._source(source) for source in (given if isinstance(given, list) else [given])]
 
     def _source(self, source: object) -> str | Source:
         if isinstance(source, str):
@@ -147,7 +168,9 @@ def _override(sections: dict[str, Any], override: str) -> None:
         if isinstance(place, list) and parent.isdecimal() and int(parent) < len(place):
             place = place[int(parent)]
         elif isinstance(place, dict):
-            place[parent] = place = {} if place.get(parent) is None else place[parent]
+            if place.get(parent) is None:
+                place[parent] = {}
+            place = place[parent]
         else:
             place = None
     if not isinstance(place, dict):

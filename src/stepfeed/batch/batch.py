@@ -1,7 +1,8 @@
 """`Batch`: one rank's rows of one step."""
 
 import dataclasses
-from collections.abc import Iterator, MutableMapping
+import itertools
+from collections.abc import Iterator, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -78,21 +79,24 @@ class Batch(MutableMapping[str, Any]):
     def split(self, rows: int) -> list["Batch"]:
         """Micro-batches of up to `rows` rows. They are views, and keep the whole step's counts."""
         rows = check_int("The rows of a micro-batch", rows, 1)
-        total = len(self["input_ids"])
+        return self.cut([*range(0, len(self["input_ids"]), rows), len(self["input_ids"])])
+
+    def cut(self, edges: Sequence[int]) -> list["Batch"]:
+        """As `split`, into the rows between each edge and the next."""
         spans = offsets_of(_on_host(self["document_ids"]).max(axis=1) + 1) if self.fields else np.empty(0)
         micros = []
-        for start in range(0, total, rows):
-            stop = min(start + rows, total)
+        for start, stop in itertools.pairwise(edges):
             arrays = {key: value[start:stop] for key, value in self.items()}
             fields = {name: values[spans[start] : spans[stop]] for name, values in self.fields.items()}
             micros.append(dataclasses.replace(self, _arrays=arrays, fields=fields))
         return micros
 
     def to(self, device: Any, *, non_blocking: bool = False) -> "Batch":
-        """A copy with torch tensors on `device`."""
-        as_tensor = import_torch().as_tensor
-        arrays = {key: as_tensor(value).to(device, non_blocking=non_blocking, copy=True) for key, value in self.items()}
-        return dataclasses.replace(self, _arrays=arrays)
+        """A copy with torch tensors on `device`. A copy to a GPU overlaps the work that is queued there."""
+        import_torch()
+        from stepfeed.batch.copies import copied
+
+        return dataclasses.replace(self, _arrays=copied(self._arrays, device, non_blocking))
 
     def model_inputs(self, model: Any, *, attend_across: bool = False, labels: bool = True) -> dict[str, Any]:
         """Keyword arguments with which a transformers model keeps documents apart and divides by `loss_divisor`.

@@ -28,7 +28,9 @@ class Layout(NamedTuple):
         if self.multiple:
             longest = max(int(part.row_lengths.max()) for part in parts)
             width = -(-longest // self.multiple) * self.multiple
-        own, order = (share(parts, rank * rows, rows), None) if step.rows is None else pick(parts, step.rows, rank * rows, rows)
+        own, order = (
+            (share(parts, rank * rows, rows), None) if step.rows is None else pick(parts, step.rows, rank * rows, rows)
+        )
         arrays: dict[str, Any] = gather(own, rows, width, self.pad_id, self.extras)
         if order is not None:
             arrays = {key: array[order] for key, array in arrays.items()}
@@ -40,10 +42,10 @@ class Layout(NamedTuple):
         targets = sum([part.targets for part in parts])
         batch = Batch(arrays, number, step.epoch, targets, max(targets, 1) / world_size, self.packed)
         if self.keep_fields:
-            batch.fields = self._fields(own, order)
+            batch.fields = self._riding(own, order)
         return batch
 
-    def _fields(self, parts: Sequence[Part], order: np.ndarray[Any, Any] | None) -> dict[str, list[Any]]:
+    def _riding(self, parts: Sequence[Part], order: np.ndarray[Any, Any] | None) -> dict[str, list[Any]]:
         rows = [Part(window, row, row + 1) for window, start, stop in parts for row in range(start, stop)]
         if order is not None:
             rows = [rows[at] for at in order[: len(rows)]]

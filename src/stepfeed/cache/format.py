@@ -54,7 +54,9 @@ def serialize(key: str, file: str, documents: Documents) -> bytes:
         body += [stored.data, bytes(padding)]
         size += stored.nbytes + padding
     bad = [(line, printable(reason)) for line, reason in documents.bad]
-    head = msgspec.json.encode(_Head(key, printable(file), size, dict(documents.counts), bad, documents.extent, entries))
+    head = msgspec.json.encode(
+        _Head(key, printable(file), size, dict(documents.counts), bad, documents.extent, entries)
+    )
     head += b" " * (-len(head) % _ALIGN)
     return b"".join([_PREFIX.pack(_MAGIC, FORMAT_VERSION, len(head), xxhash.xxh3_64_intdigest(head)), head, *body])
 

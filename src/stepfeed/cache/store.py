@@ -37,6 +37,7 @@ class Cache:
 
     def __init__(self, given: str | os.PathLike[str] | None, limit: int | str | None, prepared_only: bool) -> None:
         self.folder, url = local_folder(given)
+        self.place = url or str(self.folder)
         self._remote = None if url is None else Remote(url)
         self._limit = None if limit is None else parse_size("cache_limit", limit)
         self._prepared_only = prepared_only
@@ -52,6 +53,10 @@ class Cache:
         self._warned = False
         self._unmeasured = self._limit or 0
         self._measuring = threading.Lock()
+
+    def has(self, key: Key) -> bool:
+        """Whether the chunk is where other machines will look for it."""
+        return self._remote_has(self._remote, key) if self._remote else (self.folder / key.path).exists()
 
     def find(self, key: Key, *, tokens: bool) -> Documents | None:
         path = self.folder / key.path

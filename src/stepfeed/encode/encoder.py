@@ -53,6 +53,7 @@ class Encoder:
             **(self._chats.identity if self._chats else {}),
         }
         """Everything but the records that a document depends on, by the argument that sets it."""
+        self.chat_templates = self._chats.templates if self._chats else {}
         self.key = digest(ENCODING_VERSION, self.identity)
         eos = self.identity["eos_token"]
         self.reading = Reading(options.format, options.columns, self._needed, options.transform is not None, eos)

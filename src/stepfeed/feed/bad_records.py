@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 from stepfeed.documents import Documents
 from stepfeed.errors import printable, warn
-from stepfeed.feed.pool import Pool
+from stepfeed.feed.pool import TO_SKIP, Pool
 from stepfeed.sources.chunks import Chunk
 
 Bad: TypeAlias = dict[Chunk, Sequence[tuple[int, str]]]
@@ -35,7 +35,7 @@ class Policy(NamedTuple):
             bad[chunk.source] += len(encoded.bad)
         for chunk, ((line, reason), *_) in found.items():
             if not self.skips:
-                raise pool.chunks.error(chunk, line, f'{reason} To go on without bad records, set on_bad_record="skip".')
+                raise pool.chunks.error(chunk, line, f"{reason} {TO_SKIP}")
             count, total = bad[chunk.source], records[chunk.source]
             if count > max(self.budget * total, _ALWAYS_ALLOWED, min(_ALLOWED_AS_MINORITY, total // 2)):
                 raise pool.chunks.error(

@@ -4,7 +4,7 @@ import inspect
 import math
 import os
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from stepfeed.batch.batch import Batch, import_torch
@@ -42,7 +42,7 @@ from stepfeed.recipe import Recipe
 from stepfeed.sources.source import Sources, named_sources
 
 if TYPE_CHECKING:
-    from stepfeed.feed.dataset import FeedDataset
+    from stepfeed.feed.dataset import Board, FeedDataset
 
 
 class Feed:
@@ -112,7 +112,9 @@ class Feed:
         pad_id = None if pad_id is None else check_int("pad_id", pad_id, 0)
         seed, shuffle = check_int("seed", seed), check_flag("shuffle", shuffle)
         skips = check_choice("on_bad_record", on_bad_record, ("raise", "skip")) == "skip"
-        to_torch = import_torch().from_numpy if check_choice("tensors", tensors, ("torch", "numpy")) == "torch" else None
+        to_torch = (
+            import_torch().from_numpy if check_choice("tensors", tensors, ("torch", "numpy")) == "torch" else None
+        )
         encoding = Encoding.of_feed(self._arguments)
         loading = Loading(
             seed if shuffle else None,
@@ -130,6 +132,7 @@ class Feed:
         packed = any(pool.packing != "none" for pool in self._pools)
         if multiple and packed:
             raise ConfigError('pad_to_multiple_of needs packing="none": packed rows are always seq_len wide.')
+        self._tokenizer = loaded
         pad_id = _default_pad_id(loaded) if pad_id is None else pad_id
         extras = WORD_FEATURES if word_positions else ()
         self._layout = Layout(pad_id, multiple, extras, tuple(keep_fields), packed, to_torch)
@@ -147,11 +150,14 @@ class Feed:
         self._resumed: State | None = None
         self._follow([self._terms], self._pools)
         self._step, self._positions, self._resuming = 0, self._timeline.start, False
+        self._moves = 0
+        self._board: Board | None = None  # shared with a DataLoader's workers, once there is a dataset
 
     @classmethod
-    def from_recipe(cls, path: str | os.PathLike[str], **overrides: Any) -> Self:
+    def from_recipe(cls, path: str | os.PathLike[str] | Recipe, **overrides: Any) -> Self:
         """The feed that a recipe's `data` section describes."""
-        return cls(**Recipe.load(path).data(inspect.signature(cls), overrides))
+        recipe = path if isinstance(path, Recipe) else Recipe.load(path)
+        return cls(**recipe.data(inspect.signature(cls), overrides))
 
     @property
     def step(self) -> int:
@@ -180,12 +186,17 @@ class Feed:
     def world_size(self) -> int:
         return coordinates(*self._coordinates)[1]
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iteration:
         """Starts at step 0; the first one after `load_state_dict` starts at the saved step."""
         if not self._resuming:
             self._step, self._positions = 0, self._timeline.start
         self._resuming = False
         return Iteration(self, self._step, self._positions, *coordinates(*self._coordinates))
+
+    def seek(self, step: int) -> None:
+        """Make the next iteration start at `step`."""
+        self._positions, self._step, self._resuming = self._seek(step), int(step), True
+        self._count_move()
 
     def __getitem__(self, step: int) -> Batch:
         """That step's batch. The position does not move."""
@@ -207,6 +218,11 @@ class Feed:
         if self._max_steps == math.inf:
             raise ConfigError("An endless feed has no number of steps. Set max_steps, or a finite number of epochs.")
         return int(self._max_steps)
+
+    def num_updates(self) -> int:
+        """`num_steps()`, less the steps in `skip_steps`: how many batches an iteration from step 0 gives."""
+        steps = self.num_steps()
+        return steps - self._skipped.count_before(steps)
 
     def state_dict(self, step: int | None = None) -> dict[str, Any]:
         """The position after the last batch handed out, or just before `step`: small JSON, equal on all ranks."""
@@ -230,6 +246,7 @@ class Feed:
         self._follow(resumed.amendments, pools)
         self._resumed, self._step, self._positions, self._resuming = resumed, resumed.step, resumed.positions, True
         self._timeline.remember(self._step, self._positions)
+        self._count_move()
         if saved.amendments[-1].seq_len != self._terms.seq_len:
             self._report_passed_over(pools)
 
@@ -239,16 +256,16 @@ class Feed:
 
     def stats(self) -> dict[str, Any]:
         """What this feed's iteration has covered so far, over all ranks."""
-        passes = {}
-        seq_len = self._timeline.phases.at(self._step - 1).seq_len
-        for number, (pool, (place, row)) in enumerate(zip(self._numbered, self._positions, strict=True)):
-            if pool is not None:
-                order = self._streams[number].order
-                rows, after = self._streams.look(number, seq_len, place) if row else (1, place)
-                done = order.passes(place) + (order.passes(after) - order.passes(place)) * row / rows
-                passes |= dict.fromkeys(pool.names, done)
+        pools = zip(self._numbered, self._passes(), strict=True)
+        passes = {name: done for pool, done in pools if pool is not None for name in pool.names}
         report = self._stats.report(passes, self._streams.skipped.counts())
         return report | {"encoded_chunks": self._streams.encoded_chunks}
+
+    def progress(self) -> float | None:
+        """The share of the run that is over, estimated without encoding ahead. None for an endless feed."""
+        if self._epochs == self._max_steps == math.inf:
+            return None
+        return min(max(self._step / self._max_steps, self._passes()[0] / self._epochs), 1.0)
 
     def as_dataset(self) -> "FeedDataset":
         """The feed as a PyTorch `IterableDataset` of ready batches, for `DataLoader(..., batch_size=None)`."""
@@ -267,6 +284,23 @@ class Feed:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _passes(self) -> list[float]:
+        """Per stream."""
+        passes, seq_len = [], self._timeline.phases.at(self._step - 1).seq_len
+        for number, (pool, (place, row)) in enumerate(zip(self._numbered, self._positions, strict=True)):
+            done = 0.0
+            if pool is not None:
+                order = self._streams[number].order
+                rows, after = self._streams.look(number, seq_len, place) if row else (1, place)
+                done = order.passes(place) + (order.passes(after) - order.passes(place)) * row / rows
+            passes.append(done)
+        return passes
+
+    def _count_move(self) -> None:
+        self._moves += 1
+        if self._board is not None:
+            self._board.announce(self._moves)
 
     def _follow(self, amendments: Sequence[Terms], pools: Sequence[Pool | None]) -> None:
         self._numbered = pools

@@ -59,7 +59,9 @@ class Fetcher:
         deadline = time.monotonic() + _PATIENCE_SECONDS
         return [self._wait_for(one.chunk, tokens, known, deadline) for one, known in zip(pending, found, strict=True)]
 
-    def _wait_for(self, chunk: Chunk, tokens: bool, known: Documents | Callable[[], Documents], deadline: float) -> Documents:
+    def _wait_for(
+        self, chunk: Chunk, tokens: bool, known: Documents | Callable[[], Documents], deadline: float
+    ) -> Documents:
         pause = 0.0
         while not isinstance(known, Documents):
             if not self._workers.usable:
@@ -73,7 +75,9 @@ class Fetcher:
     def _get(self, chunk: Chunk, tokens: bool) -> Documents | Callable[[], Documents]:
         if (found := self._find(chunk, tokens)) is not None:
             return found
-        return self._attempt(chunk, tokens, partial(self._encode, chunk, partial(self._pool.chunks.records, chunk), None))
+        return self._attempt(
+            chunk, tokens, partial(self._encode, chunk, partial(self._pool.chunks.records, chunk), None)
+        )
 
     def _find(self, chunk: Chunk, tokens: bool) -> Documents | None:
         found = self._held.get(chunk)
@@ -81,7 +85,9 @@ class Fetcher:
             found = self._hold(chunk, tokens, self._cache.find(self._pool.key(chunk), tokens=tokens))
         return found
 
-    def _attempt(self, chunk: Chunk, tokens: bool, encode: Callable[[], Documents]) -> Documents | Callable[[], Documents]:
+    def _attempt(
+        self, chunk: Chunk, tokens: bool, encode: Callable[[], Documents]
+    ) -> Documents | Callable[[], Documents]:
         found = self._hold(chunk, tokens, self._cache.fetch(self._pool.key(chunk), encode, tokens=tokens))
         return encode if found is None else found
 

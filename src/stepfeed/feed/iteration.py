@@ -29,6 +29,23 @@ class Iteration:
 
     def __next__(self) -> Batch:
         feed, stats, began = self._feed, self._feed._stats, time.perf_counter()
+        number, step, windows = self._find()
+        batch = feed._layout.batch(number, step, [loaded.window for loaded in windows], *self._coordinates)
+        for loaded, run in zip(windows, step.runs, strict=True):
+            stats.add_rows(loaded, run)
+        stats.steps += 1
+        stats.positions += step.phase.batch_size * batch["input_ids"].shape[1]
+        stats.loss_tokens += batch.loss_tokens
+        self._leave(number, step)
+        stats.seconds_waited += time.perf_counter() - began
+        return batch
+
+    def pass_over(self) -> None:
+        """As `next`, without gathering the batch."""
+        self._leave(*self._find()[:2])
+
+    def _find(self) -> tuple[int, Step, list[Loaded]]:
+        feed = self._feed
         number, positions = min(feed._skipped.next_kept(self._step), feed._max_steps), self._positions
         if self._over or number >= feed._max_steps:
             raise StopIteration
@@ -36,28 +53,23 @@ class Iteration:
             self._timeline.remember(self._step, positions)
             number, positions = self._timeline.seek(number, feed._streams.look)
         step = self._timeline.take(int(number), positions, self._look)
-        stats.dropped_rows += step.dropped_rows
+        feed._stats.dropped_rows += step.dropped_rows
         if not step.runs:
             self._over = True
             self._entered.clear()
             self._check_passes(int(number), step)
             raise StopIteration
-        seq_len = step.phase.seq_len
-        windows = [self._entered[run.stream, seq_len, run.place] for run in step.runs]
-        batch = feed._layout.batch(int(number), step, [loaded.window for loaded in windows], *self._coordinates)
-        if any(step.after[run.stream].place is not positions[run.stream].place for run in step.runs):
+        return int(number), step, [self._entered[run.stream, step.phase.seq_len, run.place] for run in step.runs]
+
+    def _leave(self, number: int, step: Step) -> None:
+        if any(step.after[run.stream].place is not self._positions[run.stream].place for run in step.runs):
             self._entered = {
-                key: loaded for key, loaded in self._entered.items() if key[1:] == (seq_len, step.after[key[0]].place)
+                key: loaded
+                for key, loaded in self._entered.items()
+                if key[1:] == (step.phase.seq_len, step.after[key[0]].place)
             }
-            self._check_passes(int(number), step)
-        for loaded, run in zip(windows, step.runs, strict=True):
-            stats.add_rows(loaded, run)
-        stats.steps += 1
-        stats.positions += step.phase.batch_size * batch["input_ids"].shape[1]
-        stats.loss_tokens += batch.loss_tokens
-        stats.seconds_waited += time.perf_counter() - began
-        feed._step, feed._positions = self._step, self._positions = batch.step + 1, step.after
-        return batch
+            self._check_passes(number, step)
+        self._feed._step, self._feed._positions = self._step, self._positions = number + 1, step.after
 
     def _look(self, stream: int, seq_len: int, place: Place) -> tuple[int, Place]:
         loaded = self._entered.get((stream, seq_len, place))

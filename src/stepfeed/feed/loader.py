@@ -52,7 +52,9 @@ class Loaded(NamedTuple):
 
 
 class Loader:
-    def __init__(self, stream: Stream, seq_len: int, fetcher: Fetcher, crew: Crew, policy: Policy, prefetch: int) -> None:
+    def __init__(
+        self, stream: Stream, seq_len: int, fetcher: Fetcher, crew: Crew, policy: Policy, prefetch: int
+    ) -> None:
         self._pool, self._order, self._seed = stream
         self._packer = Packer(seq_len, stream.pool.packing, stream.pool.too_long)
         self._fetcher, self._crew, self._policy = fetcher, crew, policy
@@ -133,7 +135,9 @@ class Loader:
     def _count(self, place: Place) -> Counted:
         chunks, documents, after = self._fetch(place, tokens=False)
         bad = self._policy.judge(self._pool, chunks, documents)
-        return Counted(self._packer.count(self._lengths(chunks, documents)[1], window_key(self._seed, place)), after, bad)
+        return Counted(
+            self._packer.count(self._lengths(chunks, documents)[1], window_key(self._seed, place)), after, bad
+        )
 
     def _load(self, place: Place) -> Loaded:
         chunks, documents, after = self._fetch(place, tokens=True)

@@ -25,6 +25,7 @@ from stepfeed.sources.formats.token_arrays import TokenArray
 from stepfeed.sources.records import Records
 from stepfeed.sources.source import Source
 
+TO_SKIP = 'To go on without bad records, set on_bad_record="skip".'
 _MOST_BAD_AT_START = 1000
 
 
@@ -84,7 +85,11 @@ class Pool:
         if chunk.part is not None or not isinstance(reader := self.chunks.reader(chunk), TokenArray):
             return None
         ids, offsets = reader.ids(chunk.start, chunk.stop)
-        if len(ids) and ids.dtype.kind + str(ids.itemsize) not in ("u1", "u2") and not 0 <= ids.min() <= ids.max() < 2**31:
+        if (
+            len(ids)
+            and ids.dtype.kind + str(ids.itemsize) not in ("u1", "u2")
+            and not 0 <= ids.min() <= ids.max() < 2**31
+        ):
             return None  # the slow way names the record
         lines = np.flatnonzero(np.diff(offsets))
         ones, counts = np.ones(len(lines), np.int32), {"records": len(lines)}
@@ -98,6 +103,10 @@ class Pool:
             same = all(value == values[0] for value in values)
             options[name] = values[0] if same else list(zip(values, map(len, self._files), strict=True))
         return options
+
+    def chat_templates(self) -> dict[str, str]:
+        """The first source's, as transformers would take them."""
+        return self._encoders[0].chat_templates
 
     @contextmanager
     def _blaming(self, chunk: Chunk) -> Iterator[None]:
@@ -125,14 +134,18 @@ class Pool:
                         filtered = True
                     except BadRecord as error:
                         if not self._defaults.skips_bad_records:
-                            raise self.chunks.error(chunk, line, error.reason) from None
+                            raise self.chunks.error(chunk, line, f"{error.reason} {TO_SKIP}") from None
                         bad.append((chunk, line, error.reason))
                         if len(bad) == _MOST_BAD_AT_START:
                             raise self._all_bad(bad) from None
         if bad:
             raise self._all_bad(bad)
         files = self._files[number]
-        why = "the transform drops every record. Check it" if filtered else "it has no records. Check that the data was written"
+        why = (
+            "the transform drops every record. Check it"
+            if filtered
+            else "it has no records. Check that the data was written"
+        )
         raise DataError(f"source {self.names[number]!r} is empty: {why}.", files[0].path)
 
     def _all_bad(self, bad: list[tuple[Chunk, int, str]]) -> DataError:

@@ -33,7 +33,9 @@ def resume(saved: State, now: State, amend: bool) -> Resumed:
         if source is not None:
             origins[stream] = now.origins[source]
             if shares != (ours := asked.weights and asked.weights[source]):
-                amendable.append(f"the weight of {_called(origins[stream])} was {_shown(shares)} and is now {_shown(ours)}")
+                amendable.append(
+                    f"the weight of {_called(origins[stream])} was {_shown(shares)} and is now {_shown(ours)}"
+                )
         elif changed := [now.origins[number] for number in new if _stands_for(now.origins[number], origin)]:
             fixed += _changes(origin, changed[0])
             new.remove(now.origins.index(changed[0]))
@@ -58,7 +60,9 @@ def resume(saved: State, now: State, amend: bool) -> Resumed:
         amendments.append(asked._replace(first_step=saved.step, weights=weights))
         for stream, source in enumerate(sources):
             if source is None and before.weights and before.weights[stream] != _NO_SHARE:
-                warn(f"The amendment removes {_called(origins[stream])}. To explain earlier steps, keep it with weight=0.")
+                warn(
+                    f"The amendment removes {_called(origins[stream])}. To explain earlier steps, keep it with weight=0."
+                )
     state = msgspec.structs.replace(
         saved,
         amendments=amendments,
@@ -87,7 +91,9 @@ def _stands_for(ours: Origin, saved: Origin) -> bool:
 def _changes(saved: Origin, now: Origin) -> list[str]:
     changes = _differences(dict(saved.options), dict(now.options))
     if (saved.files, saved.bytes) != (now.files, now.bytes):
-        changes.append(f"the data was {saved.files} file(s) of {saved.bytes:,} bytes and is now {now.files} of {now.bytes:,}")
+        changes.append(
+            f"the data was {saved.files} file(s) of {saved.bytes:,} bytes and is now {now.files} of {now.bytes:,}"
+        )
     elif saved.digest != now.digest:
         changes.append("the data files differ in content, names or order")
     return [f"in {_called(now)}, {change}" for change in changes]

@@ -70,6 +70,11 @@ class SkippedSteps:
         at = bisect.bisect_right(self._starts, step)
         return max(step, self._stops[at - 1]) if at else step
 
+    def count_before(self, step: int) -> int:
+        return sum(
+            min(stop, step) - start for start, stop in zip(self._starts, self._stops, strict=True) if start < step
+        )
+
 
 def _runs(item: object) -> list[tuple[int, int]]:
     if isinstance(item, str) and (ends := re.fullmatch(r"(\d+)\s*-\s*(\d+)", item)) and int(ends[1]) <= int(ends[2]):

@@ -46,7 +46,9 @@ class Stats:
         for (source, kind), count in loaded.counts.items():
             if kind in _WARNINGS and kind not in self._warned:
                 self._warned.add(kind)
-                warn(f"{count} {_WARNINGS[kind].format(f'source {source!r}')}. stats() counts on, without more warnings.")
+                warn(
+                    f"{count} {_WARNINGS[kind].format(f'source {source!r}')}. stats() counts on, without more warnings."
+                )
 
     def add_rows(self, loaded: Loaded, run: Run) -> None:
         known, start, stop = self._open.get(run.stream, (loaded, run.start, run.start))
@@ -74,6 +76,7 @@ class Stats:
             "steps": self.steps,
             **totals,
             "loss_tokens": self.loss_tokens,
+            "positions": self.positions,
             "fill": totals["tokens"] / max(self.positions, 1),
             "dropped_rows": self.dropped_rows,
             "seconds_waited": self.seconds_waited,

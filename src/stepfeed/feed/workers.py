@@ -20,11 +20,14 @@ _JOIN_SECONDS = 5.0
 _running: "weakref.WeakSet[Workers]" = weakref.WeakSet()
 
 
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def default_workers() -> int:
     """This rank's share of the cores, and at least two, so that reading overlaps encoding."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return min(max(cores // max(int(ranks) if ranks.isdecimal() else 1, 1), 2), _MOST_BY_DEFAULT)
+    return min(max(cores() // max(int(ranks) if ranks.isdecimal() else 1, 1), 2), _MOST_BY_DEFAULT)
 
 
 class Workers:

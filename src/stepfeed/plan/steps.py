@@ -75,7 +75,9 @@ class Timeline:
         """The rows of `step`, which starts at `positions`. Looks at no window beyond them."""
         phase = self.phases.at(step)
         start = self._repacked(positions, phase, look) if step == phase.first_step else positions
-        taken = self._of_pool(phase, start, look) if phase.weights is None else self._of_mixture(phase, step, start, look)
+        taken = (
+            self._of_pool(phase, start, look) if phase.weights is None else self._of_mixture(phase, step, start, look)
+        )
         if taken.runs and any(positions[run.stream].place is not taken.after[run.stream].place for run in taken.runs):
             self.remember(step + 1, taken.after)
         return taken
@@ -142,7 +144,9 @@ class Timeline:
             after[stream] = self._advance(stream, phase, positions[stream], then - before, look, None)
         return tuple(after)
 
-    def _advance(self, stream: int, phase: Phase, start: Position, rows: int, look: Look, runs: list[Run] | None) -> Position:
+    def _advance(
+        self, stream: int, phase: Phase, start: Position, rows: int, look: Look, runs: list[Run] | None
+    ) -> Position:
         """A source of a mixture runs on from one pass into the next."""
         while rows:
             found, after, count = _within_pass(stream, phase.seq_len, start, rows, look)
@@ -169,7 +173,9 @@ def _begins_pass(position: Position) -> bool:
     return not (position.place.window or position.row)
 
 
-def _within_pass(stream: int, seq_len: int, start: Position, wanted: int, look: Look) -> tuple[list[Run], Position, int]:
+def _within_pass(
+    stream: int, seq_len: int, start: Position, wanted: int, look: Look
+) -> tuple[list[Run], Position, int]:
     place, row = start
     runs, rows = [], 0
     while rows < wanted and place.epoch == start.place.epoch:

@@ -90,7 +90,7 @@ class Chunks:
         return sizes
 
     def of_source(self, source: int) -> range:
-        return range(*self._firsts[self._source_files[source : source + 2]])
+        return range(*self._firsts[self._source_files[source : source + 2]].tolist())
 
     def reader(self, chunk: Chunk) -> Reader:
         reader = self._readers.get(chunk.file)
@@ -142,7 +142,10 @@ class Chunks:
         The small ones among many are never opened here. Each is one chunk, whatever its format.
         """
         few = len(numbers) <= _OPENED_FILES
-        kinds = {at: at if few else (suffix_of(self.files[at].path), self._readings[self._sources[at]].format) for at in numbers}
+        kinds = {
+            at: at if few else (suffix_of(self.files[at].path), self._readings[self._sources[at]].format)
+            for at in numbers
+        }
         speakers = {kinds[at]: at for at in reversed(numbers)}
 
         def open_file(at: int) -> Reader:

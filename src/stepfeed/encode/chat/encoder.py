@@ -1,6 +1,7 @@
 """Chooses a source's chat template, and takes its records to drafts."""
 
 import functools
+import json
 import os
 from collections import Counter
 from collections.abc import Mapping
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 
 _MARKERS = {role: f"<{role}>" for role in ("system", "user", "assistant", "tool")}
 _MARKER_TEMPLATE = (
-    "{{ opening }}{% for message in messages %}"
+    "{% for message in messages %}"
     "{{ markers[message['role']] + '\\n' + message['content'] }}"
     "{{ (eos_token if message['role'] == 'assistant' else '') + '\\n' }}"
     "{% endfor %}{{ markers['assistant'] + '\\n' if add_generation_prompt }}"
@@ -39,10 +40,12 @@ class ChatEncoder:
         if options.chat_template is not None:
             templates = _given_templates(options.chat_template)
         elif options.role_markers is not False:
-            templates, markers = {"default": _MARKER_TEMPLATE}, _markers(options.role_markers)
-            variables |= {"markers": markers, "opening": variables.get("bos_token", "") if tokenizer.prefix else ""}
+            markers, opening = _markers(options.role_markers), "{{ bos_token }}" if tokenizer.prefix else ""
+            spelled = json.dumps(markers, ensure_ascii=False)
+            templates = {"default": "{% set markers = " + spelled + " %}" + opening + _MARKER_TEMPLATE}
         else:
             templates = dict(tokenizer.chat_templates)
+        self.templates = templates
         arguments = _arguments(options.template_args)
         self.identity: dict[str, Any] = {
             "chat_template": templates,

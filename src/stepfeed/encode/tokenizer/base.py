@@ -58,6 +58,10 @@ class Tokenizer(ABC):
     """Whether a special token's text becomes that token in unmarked text."""
 
     @abstractmethod
+    def size(self) -> int:
+        """One more than the highest id."""
+
+    @abstractmethod
     def token_id(self, token: str) -> int | None: ...
 
     @abstractmethod

@@ -44,6 +44,9 @@ class DefinedTokenizer(Tokenizer):
         self.special_tokens = {token.content: token.id for token in added if token.special}
         self._probed = Once(self._probe)
 
+    def size(self) -> int:
+        return max([*self._backends.definition.vocabulary.values(), *self._added.values()]) + 1
+
     def token_id(self, token: str) -> int | None:
         return self._added.get(token, self._backends.definition.vocabulary.get(token))
 

@@ -30,6 +30,9 @@ class PieceTokenizer(Tokenizer):
         self.special_tokens = {token: ids[name] for name, token in self.named_tokens.items()}
         self._marked = re.compile(f"{MARK}({'|'.join(map(re.escape, self.special_tokens))})")
 
+    def size(self) -> int:
+        return int(self._pieces.get_piece_size())
+
     def token_id(self, token: str) -> int | None:
         number: int = self._pieces.piece_to_id(token)
         return number if self._pieces.id_to_piece(number) == token else None

@@ -24,6 +24,9 @@ class WrappedTokenizer(Tokenizer):
         self.prefix, self.suffix = framed[:start], framed[start + len(bare) :]
         self.identity = digest(self._vocabulary, self.prefix, self.suffix, self.encode(PROBE).values.tolist())
 
+    def size(self) -> int:
+        return max(self._vocabulary.values()) + 1
+
     def token_id(self, token: str) -> int | None:
         return self._vocabulary.get(token)
 

@@ -33,7 +33,9 @@ class _Columnar(Reader):
         try:
             yield
         except (self._pyarrow.ArrowException, OSError) as error:
-            reason = f"the {type(self).__name__} file is truncated or damaged ({brief(str(error), 200)}). Copy it again."
+            reason = (
+                f"the {type(self).__name__} file is truncated or damaged ({brief(str(error), 200)}). Copy it again."
+            )
             raise DataError(reason, self.file.path) from None
 
 
@@ -60,7 +62,11 @@ class Parquet(_Columnar):
         row_bytes = max((sizes[stop] - sizes[start]) // max(rows[stop] - rows[start], 1), size // _MOST_ROWS)
         with self._reporting():
             file = self._parquet.ParquetFile(
-                self.file.open(), metadata=footer, buffer_size=_BUFFER, pre_buffer=False, page_checksum_verification=True
+                self.file.open(),
+                metadata=footer,
+                buffer_size=_BUFFER,
+                pre_buffer=False,
+                page_checksum_verification=True,
             )
             columns = self._columns(file.schema_arrow.names)
             # One row group at a time, or pyarrow holds on to those that it has passed.

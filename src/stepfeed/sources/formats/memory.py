@@ -62,7 +62,9 @@ class Memory(Cuttable):
     def records(self, start: int, stop: int) -> Records:
         first, last, rows = self.lines_before(start), self.lines_before(stop), self._rows
         if not is_dataset(rows):
-            return enumerate(parse_json(row) or BadRecord("the record is empty. Remove it.") for row in rows[first:last])
+            return enumerate(
+                parse_json(row) or BadRecord("the record is empty. Remove it.") for row in rows[first:last]
+            )
         columns = rows[first:last]
         values: Iterable[tuple[Any, ...]] = zip(*columns.values(), strict=True)
         return enumerate(_plain(dict(zip(columns, row, strict=True))) for row in values)
@@ -82,6 +84,8 @@ def _plain(value: Any) -> Any:
 
 def _as_json(record: Any, number: int, other: Any = str) -> bytes:
     try:
-        return json.dumps(record, default=lambda value: value.tolist() if hasattr(value, "tolist") else other(value)).encode()
+        return json.dumps(
+            record, default=lambda value: value.tolist() if hasattr(value, "tolist") else other(value)
+        ).encode()
     except (TypeError, ValueError, RecursionError) as error:
         raise ConfigError(f"Record {number} of the list is not JSON ({brief(str(error))}). Mend it.") from None

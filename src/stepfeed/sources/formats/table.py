@@ -51,7 +51,11 @@ class Table(Reader):
             delimiter, first = hint[1], next(lines, "")
         elif self._reading.columns:
             wanted = len(self._reading.columns)
-            fitting = (one for one in self._delimiter + _DELIMITERS if len(next(csv.reader([first], delimiter=one), [])) == wanted)
+            fitting = (
+                one
+                for one in self._delimiter + _DELIMITERS
+                if len(next(csv.reader([first], delimiter=one), [])) == wanted
+            )
             delimiter = next(fitting, self._delimiter)
         else:
             delimiter = max(self._delimiter + _DELIMITERS, key=first.count)

@@ -1,0 +1,27 @@
+"""Copies a batch's arrays to a device."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+
+def copied(arrays: Mapping[str, Any], device: Any, non_blocking: bool) -> dict[str, torch.Tensor]:
+    device = torch.device(device)
+    tensors = {key: torch.as_tensor(value) for key, value in arrays.items()}
+    if device.type != "cuda" or any(tensor.is_cuda for tensor in tensors.values()):
+        return {key: tensor.to(device, non_blocking=non_blocking, copy=True) for key, tensor in tensors.items()}
+    # On a stream of its own, the copy does not wait for the work that is already queued.
+    compute = torch.cuda.current_stream(device)
+    with torch.cuda.stream(side := _stream(compute.device)):
+        tensors = {key: tensor.to(device, non_blocking=non_blocking) for key, tensor in tensors.items()}
+    compute.wait_stream(side)
+    for tensor in tensors.values():
+        tensor.record_stream(compute)  # or the next copy could reuse its memory while a kernel still reads it
+    return tensors
+
+
+@functools.cache
+def _stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]

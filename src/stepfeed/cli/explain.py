@@ -1,0 +1,54 @@
+"""`stepfeed explain`."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from stepfeed.cli.inputs import BatchSize, Overrides, SeqLen, Target, Tokenizer, recipe_of, require
+from stepfeed.errors import ConfigError, printable
+
+
+def explain(
+    target: Target,
+    step: Annotated[int, typer.Option(help="The step's number, from 0.")],
+    state: Annotated[
+        Path | None, typer.Option(help="For an amended run: a feed's state as JSON, a checkpoint, or an output folder.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list.")] = False,
+    overrides: Overrides = None,
+    tokenizer: Tokenizer = None,
+    seq_len: SeqLen = None,
+    batch_size: BatchSize = None,
+) -> None:
+    """List the files and lines that a step's tokens come from."""
+    from stepfeed.feed.feed import Feed
+
+    recipe = recipe_of(target, overrides, tokenizer, seq_len, batch_size)
+    require(recipe, "seq_len", "batch_size")
+    with Feed.from_recipe(recipe, tensors="numpy", rank=0, world_size=1) as feed:
+        if state is not None:
+            feed.load_state_dict(_state_in(state), amend=True)  # the run may have been amended since it saved
+        try:
+            spans = feed.explain(step)
+        except IndexError as error:
+            raise ConfigError(str(error)) from None
+    if as_json:
+        print(json.dumps([dataclasses.asdict(span) for span in spans], indent=1))
+        return
+    width = max(len("source"), *(len(printable(span.source)) for span in spans))
+    print(f"{'row':>5} {'start':>6} {'length':>6} {'offset':>8}  {'source':{width}}  file:line")
+    for span in spans:
+        place = f"{printable(span.source):{width}}  {printable(span.file)}:{span.line}"
+        print(f"{span.row:5} {span.start:6} {span.length:6} {span.token_offset:8}  {place}")
+
+
+def _state_in(path: Path) -> Any:
+    try:
+        if (pointer := path / "checkpoints" / "LATEST").exists():
+            path = pointer.parent / pointer.read_text().strip()
+        return json.loads((path / "feed.json" if path.is_dir() else path).read_bytes())
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"--state {printable(str(path))} holds no feed state ({error}). Check the path.") from None

@@ -1,0 +1,1 @@
+"""Adapters for other trainers. In each, one step of the feed is one optimizer update."""

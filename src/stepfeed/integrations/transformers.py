@@ -1,0 +1,89 @@
+"""transformers' `Trainer`, fed by a `Feed`."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+from transformers import Trainer, TrainerCallback, TrainingArguments
+
+from stepfeed.batch.batch import Batch
+from stepfeed.errors import ConfigError, StateMismatchError
+from stepfeed.feed.feed import Feed
+from stepfeed.integrations.accumulation import micro_batches
+
+_KEY = "stepfeed"
+
+
+class FeedTrainer(Trainer):  # type: ignore[misc]
+    """Each of the feed's steps is cut into `gradient_accumulation_steps` micro-batches.
+
+    The feed sets the batch size and the number of passes, so `per_device_train_batch_size` and `num_train_epochs`
+    are not used. Its state is saved in `trainer_state.json`. `amend` goes to `Feed.load_state_dict`, and
+    `attend_across` to `Batch.model_inputs`.
+    """
+
+    def __init__(
+        self,
+        model: Any = None,
+        args: Any = None,
+        *,
+        feed: Feed,
+        amend: bool = False,
+        attend_across: bool = False,
+        **options: Any,
+    ) -> None:
+        if options.get("train_dataset") is not None or options.get("compute_loss_func") is not None:
+            raise ConfigError(
+                "FeedTrainer takes its data from feed=, and its loss from the model. Leave out the others."
+            )
+        args = copy.copy(args or TrainingArguments())
+        args.ignore_data_skip = True  # the feed resumes by itself
+        if args.max_steps <= 0:
+            args.max_steps = feed.num_updates()
+        super().__init__(model, args, **options)
+        self.feed, self._attend_across = feed, attend_across
+        self._steps = _Steps(self, amend)
+        self.add_callback(self._steps)
+
+    def get_train_dataloader(self) -> "_Steps":
+        if self.args.n_gpu > 1 or self.get_cp_size() > 1 or self.get_sp_size() > 1:
+            raise ConfigError(
+                "FeedTrainer needs one process per GPU, without context or sequence parallelism. Launch it with "
+                "torchrun, or set CUDA_VISIBLE_DEVICES to one GPU."
+            )
+        return self._steps
+
+    def get_batch_samples(self, batches: Iterator[Batch], count: int, device: Any) -> tuple[list[dict[str, Any]], None]:
+        taken = [batch for _, batch in zip(range(count), batches, strict=False)]
+        return [batch.model_inputs(self.model, attend_across=self._attend_across) for batch in taken], None
+
+    def compute_loss(self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, **options: Any) -> Any:
+        if "num_items_in_batch" not in inputs:  # from an eval_dataset
+            return super().compute_loss(model, inputs, return_outputs, **options)
+        outputs = model(**inputs)
+        return (outputs.loss, outputs) if return_outputs else outputs.loss
+
+
+class _Steps(TrainerCallback):  # type: ignore[misc]
+    """Stands in for the DataLoader. The feed's passes are its own, so a further "epoch" starts nothing anew."""
+
+    def __init__(self, trainer: FeedTrainer, amend: bool) -> None:
+        self._trainer, self._amend = trainer, amend
+        self._batches: Iterator[tuple[int, Batch]] = iter(())
+
+    def __iter__(self) -> Iterator[Batch]:
+        return (batch for _, batch in self._batches)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **options: Any) -> None:
+        feed = self._trainer.feed
+        if _KEY in state.stateful_callbacks:
+            feed.load_state_dict(state.stateful_callbacks[_KEY], amend=self._amend)
+        elif state.global_step:
+            raise StateMismatchError(
+                "The checkpoint has no feed state, so FeedTrainer did not save it. Start a new run."
+            )
+        ranks = args.world_size // self._trainer.get_tp_size()
+        self._batches = micro_batches(feed, args.gradient_accumulation_steps, ranks)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **options: Any) -> None:
+        state.stateful_callbacks[_KEY] = self._trainer.feed.state_dict()

@@ -1,0 +1,46 @@
+"""The progress bar; or, where the output is a log, a line every few seconds."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
+_LINE_SECONDS = 10.0
+_SMOOTHING = 0.8
+
+
+class Display:
+    def __init__(self, shown: bool) -> None:
+        self._console = Console(
+            stderr=True, quiet=not shown, markup=False, highlight=False, emoji=False, soft_wrap=True
+        )
+        columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeRemainingColumn()
+        self._bar = Progress(*columns, console=self._console, disable=not (shown and self._console.is_terminal))
+        self._task = self._bar.add_task("starting", total=None)
+        self._printed = -_LINE_SECONDS
+        self._tokens = self._seconds = self._waited = 0.0
+
+    def say(self, text: str) -> None:
+        self._console.print(text)
+
+    def show(self, row: Mapping[str, Any], done: float | None) -> None:
+        """`done` is the share of the run, if it has an end."""
+        self._tokens = _SMOOTHING * self._tokens + row["tokens"]
+        self._seconds = _SMOOTHING * self._seconds + row["seconds"]
+        self._waited = _SMOOTHING * self._waited + row["seconds"] * row["data_wait"]
+        text = (
+            f"step {row['step']}  loss {row['loss']:.4f}  {self._tokens / self._seconds:,.0f} tokens/s  "
+            f"data wait {self._waited / self._seconds:.1%}" + ("" if done is None else f"  {done:.0%} done")
+        )
+        if not self._bar.disable:
+            self._bar.start()
+            self._bar.update(self._task, description=text, total=None if done is None else 1, completed=done)
+        elif time.monotonic() - self._printed >= _LINE_SECONDS:
+            self._printed = time.monotonic()
+            self.say(text)
+
+    def close(self) -> None:
+        if not self._bar.disable:
+            self._bar.stop()

@@ -1,0 +1,107 @@
+"""A model spread over the ranks, with its optimizer: one update per step, however the step is cut."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+from stepfeed.batch.batch import Batch
+from stepfeed.documents import digest
+from stepfeed.train.objective import Objective
+from stepfeed.train.settings import Settings
+from stepfeed.train.world import World
+
+
+class Learner:
+    def __init__(self, objective: Objective, settings: Settings, world: World) -> None:
+        self.objective, self._settings, self._world = objective, settings, world
+        model, on_gpu = objective.model, world.device.type == "cuda"
+        self._bfloat16 = settings.precision == "bfloat16" or (
+            settings.precision == "auto" and on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
+        )
+        self._forward: Any = model
+        if world.size > 1 and settings.parallel == "fsdp":
+            _shard(model, world, torch.bfloat16 if self._bfloat16 else None)
+        else:
+            model.to(world.device)
+            if world.size > 1:
+                self._forward = DistributedDataParallel(model, broadcast_buffers=False, gradient_as_bucket_view=True)
+        self._parameters = {name: value for name, value in model.named_parameters() if value.requires_grad}
+        trained = self._parameters.values()
+        groups = [
+            {"params": [value for value in trained if value.ndim > 1], "weight_decay": settings.weight_decay},
+            {"params": [value for value in trained if value.ndim <= 1], "weight_decay": 0.0},
+        ]
+        self._optimizer = torch.optim.AdamW(groups, settings.lr, settings.betas, settings.eps, fused=True)
+        # AdamW would make these at its first update, and a checkpoint has to be loaded into them before that.
+        for value in trained:
+            moments = {name: torch.zeros_like(value) for name in ("exp_avg", "exp_avg_sq")}
+            self._optimizer.state[value] = {"step": torch.zeros((), device=world.device), **moments}
+
+    def tensors(self, optimizer: bool) -> dict[str, torch.Tensor]:
+        """Those that training changes, not copied: to save, or to load into."""
+        model = self.objective.model
+        if isinstance(model, FSDPModule):
+            model.reshard()
+        kept = model.state_dict().keys()
+        buffers = {name: value for name, value in model.named_buffers() if name in kept}
+        tensors = {f"model.{name}": value.detach() for name, value in (self._parameters | buffers).items()}
+        for name, value in self._parameters.items() if optimizer else ():
+            tensors |= {f"optimizer.{name}.{key}": state for key, state in self._optimizer.state[value].items()}
+        return tensors
+
+    def backward(self, batch: Batch) -> tuple[float, float]:
+        """The whole step's loss and the norm of its gradient, equal on all ranks."""
+        if self._settings.dropout:
+            torch.manual_seed(int(digest(self._settings.seed, batch.step, self._world.rank)[:15], 16))
+        self._optimizer.zero_grad()
+        micros, total = self._micro_batches(batch), torch.zeros((), device=self._world.device)
+        for micro in micros:
+            defers = isinstance(self._forward, DistributedDataParallel) and micro is not micros[-1]
+            with self._forward.no_sync() if defers else nullcontext():
+                with self._autocast():
+                    loss = self.objective.loss(self._forward, micro)
+                loss.backward()  # type: ignore[no-untyped-call]
+            total += loss.detach()
+        norm = torch.nn.utils.clip_grad_norm_(self._parameters.values(), self._settings.clip_norm or torch.inf)
+        norm = norm.full_tensor() if isinstance(norm, DTensor) else norm
+        return self._world.total([total.item()])[0] / self._world.size, norm.item()
+
+    def update(self, learning_rate: float) -> None:
+        for group in self._optimizer.param_groups:
+            group["lr"] = learning_rate
+        self._optimizer.step()
+
+    def summed_loss(self, batch: Batch) -> float:
+        """Over this rank's targets, without learning from them."""
+        self.objective.model.eval()
+        try:
+            with torch.no_grad(), self._autocast():
+                losses = [self.objective.loss(self.objective.model, micro) for micro in self._micro_batches(batch)]
+        finally:
+            self.objective.model.train()
+        return float(sum(losses)) * batch.loss_divisor
+
+    def _micro_batches(self, batch: Batch) -> list[Batch]:
+        batch = batch.to(self._world.device, non_blocking=True)
+        return batch.split(self._settings.micro_batch_size or len(batch["input_ids"]))
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self._world.device.type, torch.bfloat16, enabled=self._bfloat16)
+
+
+def _shard(model: Any, world: World, compute: torch.dtype | None) -> None:
+    """Each layer apart, so that only one at a time is whole."""
+    options: dict[str, Any] = {
+        "mesh": init_device_mesh(world.device.type, (world.size,)),
+        "mp_policy": MixedPrecisionPolicy(param_dtype=compute, reduce_dtype=torch.float32, cast_forward_inputs=False),
+    }
+    layers = set(getattr(model, "_no_split_modules", None) or ())
+    for module in reversed(list(model.modules())):
+        if type(module).__name__ in layers:
+            fully_shard(module, **options)
+    fully_shard(model, **options)

@@ -1,0 +1,164 @@
+"""The training loop. Every decision in it is made by all ranks together."""
+
+import math
+import shlex
+import signal
+import threading
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from stepfeed.batch.batch import Batch
+from stepfeed.errors import StepfeedError, StepfeedWarning
+from stepfeed.feed.feed import Feed
+from stepfeed.train.checkpoints import Checkpoints
+from stepfeed.train.display import Display
+from stepfeed.train.learner import Learner
+from stepfeed.train.memory import memory_report
+from stepfeed.train.metrics import Metrics
+from stepfeed.train.settings import Settings
+from stepfeed.train.world import World
+
+
+class Outcome(NamedTuple):
+    step: int
+    """The next to train."""
+    finished: bool
+    signal: int
+    """The number of the one that stopped the run, or 0."""
+
+
+@dataclass
+class Loop:
+    settings: Settings
+    world: World
+    feed: Feed
+    validation: Feed | None
+    learner: Learner
+    checkpoints: Checkpoints
+    metrics: Metrics | None
+    display: Display
+    decay_steps: int
+    explain: list[str]
+    """The command that explains a step of this recipe."""
+    _counted: dict[str, Any] = field(default_factory=dict)
+
+    def run(self, stop_at: float) -> Outcome:
+        settings, feed = self.settings, self.feed
+        batches, caught = iter(feed), [0]
+        step = saved = feed.step
+        validated, self._counted = step, feed.stats()
+        with _catching_signals(caught):
+            try:
+                while True:
+                    began = time.perf_counter()
+                    with self.world.together():
+                        batch = self._next(batches) if step < stop_at else None
+                        waited = time.perf_counter() - began
+                    waited, stop, failed = self.world.maximum([waited, caught[0], self.checkpoints.has_failed])
+                    if failed:
+                        self.checkpoints.wait()
+                    if batch is None or stop:
+                        break
+                    self._train(batch, began, waited)
+                    step = batch.step + 1
+                    if step // settings.save_every > saved // settings.save_every:
+                        self.checkpoints.save(feed.state_dict(saved := step))
+                    if step // settings.val_every > validated // settings.val_every:
+                        self._validate(validated := step)
+            except StepfeedError:
+                # All ranks are here, with the weights of the last whole step.
+                self._save_last(step, saved)
+                raise
+            self._save_last(step, saved)
+        finished = batch is None and (step < stop_at or feed.progress() == 1)
+        if finished and step > validated:
+            self._validate(step)
+        return Outcome(step, finished, 0 if finished else int(stop))
+
+    def _next(self, batches: Iterator[Batch]) -> Batch | None:
+        if (batch := next(batches, None)) is not None:
+            self.learner.objective.check(batch)
+        return batch
+
+    def _save_last(self, step: int, saved: int) -> None:
+        if step > saved:
+            self.checkpoints.save(self.feed.state_dict(step))
+        self.checkpoints.wait()
+
+    def _train(self, batch: Batch, began: float, waited: float) -> None:
+        loss, norm = self.learner.backward(batch)
+        if not math.isfinite(loss + norm):
+            raise self._not_finite(batch.step, loss, norm)
+        rate = self.settings.learning_rate(batch.step, self.decay_steps)
+        self.learner.update(rate)
+        if self.metrics is not None:
+            seconds, stats = time.perf_counter() - began, self.feed.stats()
+            before, self._counted = self._counted, stats
+            tokens = stats["tokens"] - before["tokens"]
+            row = {
+                "step": batch.step,
+                "epoch": batch.epoch,
+                "loss": loss,
+                "lr": rate,
+                "grad_norm": norm,
+                "tokens": tokens,
+                "loss_tokens": batch.loss_tokens,
+                "seconds": seconds,
+                "tokens_per_second": tokens / seconds,
+                "data_wait": min(waited / seconds, 1.0),
+                "fill": tokens / (stats["positions"] - before["positions"]),
+                "source_tokens": {
+                    name: source["tokens"] - before["sources"][name]["tokens"]
+                    for name, source in stats["sources"].items()
+                },
+                "memory": memory_report(self.world.device),
+            }
+            self.metrics.write(row)
+            self.display.show(row, self.feed.progress())
+
+    def _validate(self, step: int) -> None:
+        """The mean over all targets, each counted once."""
+        if self.validation is None:
+            return
+        batches, total, targets = iter(self.validation), 0.0, 0
+        while True:
+            with self.world.together(), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "A pass over the data is only", StepfeedWarning)
+                batch = self._next(batches)
+            if batch is None:
+                break
+            total, targets = total + self.learner.summed_loss(batch), targets + batch.loss_tokens
+        loss = self.world.total([total])[0] / max(targets, 1)
+        if self.metrics is not None:
+            self.metrics.write({"step": step - 1, "val_loss": loss, "val_tokens": targets})
+            self.display.say(f"step {step - 1}  validation loss {loss:.4f}")
+
+    def _not_finite(self, step: int, loss: float, norm: float) -> StepfeedError:
+        amended = len(self.feed.state_dict()["amendments"]) > 1
+        command = shlex.join([*self.explain, "--step", str(step), *["--state", self.settings.output_dir] * amended])
+        return StepfeedError(
+            f"Step {step} has the loss {loss} and the gradient norm {norm}, so it was not learned from. "
+            f"To see its records:\n  {command}\nTo go on without it, add it to data.skip_steps."
+        )
+
+
+@contextmanager
+def _catching_signals(caught: list[int]) -> Iterator[None]:
+    """The first lets the step finish. A second Ctrl-C ends the run at once."""
+
+    def note(number: int, frame: object) -> None:
+        if caught[0] == number == signal.SIGINT:
+            raise KeyboardInterrupt
+        caught[0] = number
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, note) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,89 @@
+"""What is in a checkpoint's folder. The manifest is written last, so a folder with one is whole."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import xxhash
+
+from stepfeed.documents import digest
+from stepfeed.errors import StateMismatchError, printable
+
+CHECKPOINT_VERSION = 1
+MANIFEST, FEED_STATE = "manifest.json", "feed.json"
+_BLOCK = 8 << 20
+
+
+class Manifest(msgspec.Struct, kw_only=True):
+    version: int = CHECKPOINT_VERSION
+    step: int
+    """The next to train."""
+    identity: dict[str, Any]
+    terms: dict[str, Any]
+    shapes: str
+    """A digest of the model's tensors' names and shapes."""
+    has_optimizer: bool
+    files: dict[str, str] = {}
+    """Each with its checksum."""
+    checksum: str = ""
+
+    def write(self, folder: Path) -> None:
+        self.checksum = self._own_checksum()
+        write_durably(folder / MANIFEST, msgspec.json.format(msgspec.json.encode(self)))
+
+    @staticmethod
+    def read(folder: Path) -> "Manifest":
+        try:
+            data = (folder / MANIFEST).read_bytes()
+            if (version := msgspec.json.decode(data, type=dict).get("version")) != CHECKPOINT_VERSION:
+                raise refused(folder, f"has version {version}, and this stepfeed knows {CHECKPOINT_VERSION}")
+            manifest = msgspec.json.decode(data, type=Manifest)
+        except (OSError, msgspec.DecodeError) as error:
+            raise refused(folder, f"is damaged: {MANIFEST} cannot be read ({error})") from None
+        if manifest.checksum != manifest._own_checksum():
+            raise refused(folder, f"is damaged: {MANIFEST} is not as it was written")
+        return manifest
+
+    def verify(self, folder: Path, rank: int, ranks: int) -> None:
+        """This rank's share of the files."""
+        for name in sorted({*self.files, *(path.name for path in folder.glob("*.safetensors"))})[rank::ranks]:
+            try:
+                intact = checksum(folder / name) == self.files.get(name)
+            except OSError as error:
+                raise refused(folder, f"is damaged: {printable(name)} cannot be read ({error.strerror})") from None
+            if not intact:
+                raise refused(folder, f"is damaged: {printable(name)} is not as it was written")
+
+    def _own_checksum(self) -> str:
+        return digest(msgspec.structs.replace(self, checksum=""))
+
+
+def refused(folder: Path, why: str) -> StateMismatchError:
+    return StateMismatchError(
+        f"The checkpoint {printable(str(folder))} {why}. Nothing was changed. Resume from another with "
+        "--resume-from, or set a new train.output_dir."
+    )
+
+
+def checksum(path: Path) -> str:
+    hasher = xxhash.xxh3_128()
+    with path.open("rb") as stream:
+        while block := stream.read(_BLOCK):
+            hasher.update(block)
+    return hasher.hexdigest()
+
+
+def write_durably(path: Path, data: bytes) -> None:
+    """Whole or not at all, even through a power cut."""
+    draft = path.with_name(f"{path.name}.part")
+    with draft.open("wb") as stream:
+        stream.write(data)
+        stream.flush()
+        os.fsync(stream.fileno())
+    draft.replace(path)
+    descriptor = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,21 @@
+"""How much memory this rank uses, on its device and on the host."""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+
+def memory_report(device: torch.device) -> dict[str, float]:
+    """The device's figures are 0 on a CPU. The host's are left out where the system does not give them."""
+    allocated = reserved = free = total = 0
+    if device.type == "cuda":
+        allocated, reserved = torch.cuda.memory_allocated(device), torch.cuda.memory_reserved(device)
+        free, total = torch.cuda.mem_get_info(device)
+    sizes = {"allocated": allocated, "reserved": reserved, "used": total - free, "total": total}
+    report = {f"device_{name}_gb": round(size / 2**30, 3) for name, size in sizes.items()}
+    with suppress(OSError):
+        for name, kilobytes in re.findall(r"^Rss(Anon|Shmem):\s+(\d+)", Path("/proc/self/status").read_text(), re.M):
+            report[f"host_{name.lower()}_mb"] = int(kilobytes) >> 10
+    return report

@@ -1,0 +1,96 @@
+"""Builds the transformers model that a recipe names."""
+
+from typing import Any
+
+import msgspec
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from stepfeed.documents import digest
+from stepfeed.encode.tokenizer.base import Tokenizer
+from stepfeed.errors import ConfigError, brief, optional, printable, suggest
+from stepfeed.train.settings import Lora, Settings
+
+_VOCABULARY_MULTIPLE = 64  # matrix kernels are fastest on such sizes
+
+
+def build_model(settings: Settings, tokenizer: Tokenizer | None) -> tuple[Any, dict[str, Any]]:
+    """With float32 weights, equal on every rank; and what tells its checkpoints from another model's."""
+    transformers.utils.logging.disable_progress_bar()
+    torch.manual_seed(settings.seed)
+    options = {"dtype": torch.float32, "attn_implementation": settings.attention, "trust_remote_code": False}
+    try:
+        if settings.model is not None:
+            model = AutoModelForCausalLM.from_pretrained(settings.model, use_safetensors=True, **options)
+        else:
+            model = AutoModelForCausalLM.from_config(_config(settings.config, tokenizer), **options)
+    except ConfigError:
+        raise
+    except Exception as error:  # transformers raises every kind
+        what = "train.config" if settings.model is None else f"train.model {printable(settings.model)}"
+        raise ConfigError(
+            f"transformers cannot make a causal language model of {what} ({brief(str(error), 400)}). "
+            "Check it. Weights must be safetensors, and custom code is never run."
+        ) from error
+    identity = {
+        "model": settings.model and _sampled(model),
+        "config": settings.config if isinstance(settings.config, dict) else settings.config and model.config.model_type,
+        "lora": settings.lora,
+    }
+    if settings.gradient_checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    if settings.lora is not None:
+        model = _with_lora(model, settings.lora)
+    if not settings.dropout:
+        _without_dropout(model)
+    return model.train(), msgspec.json.decode(msgspec.json.encode(identity))
+
+
+def _config(given: dict[str, Any] | str | None, tokenizer: Tokenizer | None) -> Any:
+    if not isinstance(given, dict):
+        return AutoConfig.from_pretrained(given, trust_remote_code=False)
+    options = dict(given)
+    if (kind := options.pop("model_type", None)) not in transformers.CONFIG_MAPPING:
+        raise ConfigError(
+            f"train.config.model_type cannot be {brief(kind)}. {suggest(kind or 'llama', list(transformers.CONFIG_MAPPING))}"
+        )
+    default = AutoConfig.for_model(kind)
+    for name in options:
+        # transformers would keep a mistyped size as an unused attribute, and build its default of billions.
+        if not hasattr(default, name) and name not in ("rope_theta", "head_dim"):
+            raise ConfigError(f"{kind} has no {brief(name)} for train.config. {suggest(name, default.to_dict())}")
+    if tokenizer is not None:
+        ids = {f"{name}_id": tokenizer.named_id(name) for name in ("bos_token", "eos_token")}
+        size = -(-tokenizer.size() // _VOCABULARY_MULTIPLE) * _VOCABULARY_MULTIPLE
+        # An embedding never learns its padding row, and the pad token is often the EOS.
+        options = {"vocab_size": size, "pad_token_id": None, **ids} | options
+    return AutoConfig.for_model(kind, **options)
+
+
+def _sampled(model: Any) -> str:
+    """A folder may move and a Hub name may get new weights, so neither name says which model this is."""
+    matrices = [parameter.detach().flatten() for parameter in model.parameters() if parameter.ndim == 2]
+    samples = [matrix[:: len(matrix) // 64 + 1].tolist() for matrix in matrices[:: len(matrices) // 16 + 1]]
+    return f"{model.config.model_type} with weights {digest(samples)[:12]}"
+
+
+def _with_lora(model: Any, lora: Lora) -> Any:
+    peft = optional("peft", "train.lora", "train")
+    config = peft.LoraConfig(task_type="CAUSAL_LM", r=lora.rank, lora_alpha=lora.alpha, target_modules=lora.modules)
+    try:
+        return peft.get_peft_model(model, config)
+    except ValueError as error:
+        raise ConfigError(
+            f"train.lora does not fit the model ({brief(str(error), 300)}). Check its modules."
+        ) from error
+
+
+def _without_dropout(model: Any) -> None:
+    """Its random numbers depend on how a step is cut into ranks. Attention layers keep their rate as a number."""
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+        for name, value in vars(module).items():
+            if isinstance(value, float) and ("dropout" in name or name in ("layerdrop", "jitter_noise")):
+                setattr(module, name, 0.0)

@@ -1,0 +1,138 @@
+"""Sets a run up from its recipe, resumes it, trains and exports."""
+
+import fcntl
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from stepfeed.errors import ConfigError, printable
+from stepfeed.feed.feed import Feed
+from stepfeed.recipe import Recipe
+from stepfeed.train.checkpoints import Checkpoints
+from stepfeed.train.display import Display
+from stepfeed.train.export import export
+from stepfeed.train.learner import Learner
+from stepfeed.train.loop import Loop, Outcome
+from stepfeed.train.metrics import Metrics
+from stepfeed.train.models import build_model
+from stepfeed.train.objective import LanguageModelling
+from stepfeed.train.settings import Settings
+from stepfeed.train.world import World
+
+
+class _Run(NamedTuple):
+    settings: Settings
+    world: World
+    display: Display
+    feed: Feed
+    learner: Learner
+    checkpoints: Checkpoints
+    checkpoint: Path | None
+
+
+def train(
+    recipe: Recipe, *, amend: bool = False, resume_from: Path | None = None, stop_at: int | None = None
+) -> Outcome:
+    """Goes on from the latest checkpoint in the output folder, if there is one."""
+    with ExitStack() as stack:
+        settings, world, display, feed, learner, checkpoints, checkpoint = _set_up(recipe, resume_from, stack)
+        if checkpoint is not None:
+            step = checkpoints.load(checkpoint, feed, amend)
+            display.say(f"Resuming at step {step} from {printable(str(checkpoint))}.")
+        metrics = None
+        with world.together():
+            validation = _validation(recipe, settings, feed)
+            decay_steps = _decay_steps(settings, feed)
+            if not world.rank:
+                metrics = stack.enter_context(
+                    closing(Metrics(Path(settings.output_dir), feed.step, settings.tensorboard))
+                )
+        stack.callback(validation.close if validation is not None else lambda: None)
+        explain = [
+            "stepfeed",
+            "explain",
+            str(recipe.path),
+            *(word for one in recipe.overrides for word in ("--set", one)),
+        ]
+        loop = Loop(settings, world, feed, validation, learner, checkpoints, metrics, display, decay_steps, explain)
+        outcome = loop.run(math.inf if stop_at is None else stop_at)
+        display.close()
+        _report_left_out(feed, display)
+        if not outcome.finished:
+            display.say(f"Stopped and saved before step {outcome.step}. The same command goes on from there.")
+        elif settings.export:
+            folder = export(learner, feed, settings, world)
+            display.say(f"Finished after {outcome.step} steps. The model is in {printable(str(folder))}.")
+        else:
+            display.say(f"Finished after {outcome.step} steps.")
+        return outcome
+
+
+def export_checkpoint(recipe: Recipe, checkpoint: Path | None) -> None:
+    with ExitStack() as stack:
+        run = _set_up(recipe, checkpoint, stack)
+        if run.checkpoint is None:
+            raise ConfigError(f"{printable(run.settings.output_dir)} has no checkpoint. Run `stepfeed train` first.")
+        step = run.checkpoints.load(run.checkpoint, None, amend=True)
+        folder = export(run.learner, run.feed, run.settings, run.world)
+        run.display.say(f"The model after {step} steps is in {printable(str(folder))}.")
+
+
+def _set_up(recipe: Recipe, checkpoint: Path | None, stack: ExitStack) -> _Run:
+    settings = Settings.of(recipe)
+    world = stack.enter_context(closing(World(settings.device)))
+    display = stack.enter_context(closing(Display(shown=not world.rank)))
+    with world.together():
+        feed = stack.enter_context(Feed.from_recipe(recipe, rank=world.rank, world_size=world.size, tensors="torch"))
+        if not world.rank:
+            stack.enter_context(_holding(Path(settings.output_dir)))
+        objective = LanguageModelling(*build_model(settings, feed._tokenizer), settings.attend_across)
+    learner = Learner(objective, settings, world)
+    checkpoints = Checkpoints(settings, world, learner)
+    found = world.gather(str(checkpoint or checkpoints.latest() or ""))[0]
+    return _Run(settings, world, display, feed, learner, checkpoints, Path(found) if found else None)
+
+
+@contextmanager
+def _holding(folder: Path) -> Iterator[None]:
+    """Two runs in one folder would prune each other's checkpoints. The kernel drops the lock of a killed one."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        stream = (folder / ".lock").open("w")
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot write to {printable(str(folder))} ({error.strerror}). Set train.output_dir."
+        ) from None
+    with stream:
+        with suppress(OSError):  # a file system without locks
+            try:
+                fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ConfigError(
+                    f"Another run is using {printable(str(folder))}. Stop it, or set another train.output_dir."
+                ) from None
+        yield
+
+
+def _validation(recipe: Recipe, settings: Settings, feed: Feed) -> Feed | None:
+    if (overrides := recipe.validation()) is None:
+        return None
+    overrides |= {"rank": feed.rank, "world_size": feed.world_size, "tensors": "torch"}
+    return Feed.from_recipe(recipe, **overrides | {"max_steps": settings.val_steps})
+
+
+def _decay_steps(settings: Settings, feed: Feed) -> int:
+    if settings.schedule == "constant" or settings.decay_steps:
+        return settings.decay_steps or 0
+    if feed.progress() is None:
+        raise ConfigError(f"A {settings.schedule} schedule needs an end. Set data.max_steps or train.decay_steps.")
+    return feed.num_steps()
+
+
+def _report_left_out(feed: Feed, display: Display) -> None:
+    stats = feed.stats()
+    kinds = ("bad_records", "filtered", "truncated", "dropped", "dropped_rows")
+    if counts := [f"{kind.replace('_', ' ')}: {stats[kind]:,}" for kind in kinds if stats[kind]]:
+        display.say(f"Left out or cut since this start: {', '.join(counts)}.")

@@ -1,0 +1,95 @@
+"""A recipe's `train` section. docs/training.md describes each key."""
+
+import math
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from stepfeed.recipe import Recipe
+
+Count = Annotated[int, msgspec.Meta(ge=1)]
+Whole = Annotated[int, msgspec.Meta(ge=0)]
+Amount = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
+Beta = Annotated[float, msgspec.Meta(ge=0, lt=1)]
+
+# Changing one of these on resume changes what the run learns, so it takes --amend.
+_TERMS = ["seed", "lr", "schedule", "warmup_steps", "decay_steps", "min_lr_ratio", "weight_decay", "betas", "eps", "clip_norm", "dropout", "attend_across"]
+
+
+class Lora(msgspec.Struct, kw_only=True):
+    rank: Count = 16
+    alpha: Amount = 32.0
+    modules: list[str] | str = "all-linear"
+
+
+class Settings(msgspec.Struct, kw_only=True):
+    model: str | None = None
+    config: dict[str, Any] | str | None = None
+    lora: Lora | None = None
+    attention: str | None = None
+    attend_across: bool = False
+    dropout: bool = False
+    seed: Whole = 0
+
+    lr: Amount = 3e-4
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_steps: Whole = 0
+    decay_steps: Count | None = None
+    min_lr_ratio: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.1
+    weight_decay: Amount = 0.0
+    betas: tuple[Beta, Beta] = (0.9, 0.95)
+    eps: Amount = 1e-8
+    clip_norm: Amount = 1.0
+
+    micro_batch_size: Count | None = None
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    parallel: Literal["ddp", "fsdp"] = "ddp"
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    gradient_checkpointing: bool = False
+
+    output_dir: str = ""
+    save_every: Count = 500
+    keep_checkpoints: Count = 3
+    save_optimizer: bool = True
+    save_in_background: bool = True
+    export: bool = True
+    tensorboard: bool = True
+
+    val_sources: Any = None
+    val_every: Count = 500
+    val_steps: Count = 20
+
+    @staticmethod
+    def of(recipe: Recipe) -> "Settings":
+        section = recipe.section("train", Settings.__struct_fields__)
+        if isinstance(section.get("lora"), bool):
+            section["lora"] = {} if section["lora"] else None
+        if section.get("lora") is not None:
+            recipe.check_keys("train.lora", section["lora"], Lora.__struct_fields__)
+        try:
+            settings = msgspec.convert(section, Settings)
+        except msgspec.ValidationError as error:
+            raise recipe.error(f"{str(error).replace('$.', 'train.')}. Mend the value.") from None
+        if (settings.model is None) == (settings.config is None):
+            raise recipe.error(
+                "give either train.model, to go on from pretrained weights, or train.config, to start from random "
+                "ones, as in `config: {model_type: llama, hidden_size: 256, …}`."
+            )
+        settings.model, settings.config = recipe.path_or_name(settings.model), recipe.path_or_name(settings.config)
+        settings.output_dir = recipe.resolve(settings.output_dir or f"runs/{recipe.path.stem}")
+        if "://" in settings.output_dir:
+            raise recipe.error("train.output_dir must be a folder that all ranks share, not a URL.")
+        return settings
+
+    def terms(self) -> dict[str, Any]:
+        return dict(msgspec.json.decode(msgspec.json.encode({name: getattr(self, name) for name in _TERMS})))
+
+    def learning_rate(self, step: int, decay_steps: int) -> float:
+        """A function of the step's number, like the batch, so there is no scheduler to save."""
+        if step < self.warmup_steps:
+            return self.lr * (step + 1) / self.warmup_steps
+        if self.schedule == "constant":
+            return self.lr
+        done = min((step - self.warmup_steps) / max(decay_steps - self.warmup_steps, 1), 1)
+        left = 1 - done if self.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
+        return self.lr * (self.min_lr_ratio + (1 - self.min_lr_ratio) * left)

@@ -1,0 +1,75 @@
+"""The processes of a run, and how they agree."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from stepfeed.errors import ConfigError, StepfeedError
+
+T = TypeVar("T")
+
+_PATIENCE = timedelta(hours=1)  # a rank may be encoding, or waiting out an outage; a dead one is noticed at once
+
+
+class World:
+    def __init__(self, device: str) -> None:
+        if device == "cuda" and not torch.cuda.is_available():
+            raise ConfigError("train.device is cuda, and PyTorch finds no GPU. Check the driver, or set it to cpu.")
+        self.device = torch.device("cpu")
+        if device != "cpu" and torch.cuda.is_available():
+            self.device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+            torch.cuda.set_device(self.device)
+        self._owns = int(os.environ.get("WORLD_SIZE", "1")) > 1 and not dist.is_initialized()
+        if self._owns:
+            if "MASTER_ADDR" not in os.environ:
+                raise ConfigError("WORLD_SIZE is set, and MASTER_ADDR is not. Launch with torchrun, or unset it.")
+            dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo", timeout=_PATIENCE)
+        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        self._group = self.new_group()
+
+    def new_group(self) -> Any:
+        """On the CPU, so that it never waits for a GPU's queue. A thread needs one of its own."""
+        return dist.new_group(backend="gloo", timeout=_PATIENCE) if self.size > 1 else None
+
+    def close(self) -> None:
+        if self._owns:
+            dist.destroy_process_group()
+
+    def maximum(self, values: Sequence[float]) -> list[float]:
+        return self._reduce(values, dist.ReduceOp.MAX)
+
+    def total(self, values: Sequence[float]) -> list[float]:
+        return self._reduce(values, dist.ReduceOp.SUM)
+
+    def gather(self, value: T, group: Any = None) -> list[T]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=group or self._group)
+        return values
+
+    @contextmanager
+    def together(self, group: Any = None) -> Iterator[None]:
+        """An error on one rank is raised on all, so that none goes on to wait for it. Holds no other collective."""
+        failure: StepfeedError | None = None
+        try:
+            yield
+        except StepfeedError as error:
+            failure = error
+        if self._reduce([failure is not None], dist.ReduceOp.MAX, group)[0]:
+            messages = self.gather(failure and str(failure), group)
+            if failure is not None and messages.count(str(failure)) == self.size:
+                raise failure
+            rank = next(rank for rank, message in enumerate(messages) if message is not None)
+            raise StepfeedError(f"On rank {rank}: {messages[rank]}") from failure
+
+    def _reduce(self, values: Sequence[float], how: Any, group: Any = None) -> list[float]:
+        if self.size == 1:
+            return list(values)
+        tensor = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(tensor, how, group=group or self._group)
+        return tensor.tolist()
