@@ -24,7 +24,7 @@ _findings: "weakref.WeakKeyDictionary[Any, dict[object, Any]]" = weakref.WeakKey
 def model_inputs(batch: Batch, model: Any, attend_across: bool, labels: bool) -> dict[str, Any]:
     model = _unwrapped(model)
     batch = batch.to(_device(model))
-    way = _one_sequence
+    way: Way = _one_sequence
     if batch.packed and not attend_across:
         width = batch["input_ids"].shape[1]
         way = _once(model, ("way", _attention(model), _reach(model) < width), lambda: _find_way(model, width))

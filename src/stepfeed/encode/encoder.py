@@ -34,8 +34,8 @@ class Encoder:
     def __init__(self, options: Encoding, tokenizer: Tokenizer | None) -> None:
         self._options, self._tokenizer = options, tokenizer
         self._recogniser = Recogniser(options.format, options.fields)
-        self._texts = tokenizer and TextEncoder(tokenizer, options.drop_unknown, options.word_positions)
-        self._chats = tokenizer and ChatEncoder(options, tokenizer)
+        self._texts = TextEncoder(tokenizer, options.drop_unknown, options.word_positions) if tokenizer else None
+        self._chats = ChatEncoder(options, tokenizer) if tokenizer else None
         self.identity: dict[str, Any] = {
             "tokenizer": tokenizer and tokenizer.identity,
             "eos_token": tokenizer and tokenizer.named_id("eos_token"),

@@ -63,7 +63,8 @@ class Recogniser:
                 self._seen[keys] = match
         shape, names = match
         fields = {ours: record[theirs] for ours, theirs in names}
-        if "media" in fields and fields.pop("media") not in ([], ""):
+        media = [] if fields.keys().isdisjoint(_MEDIA) else [fields.pop(key) for key in _MEDIA if key in fields]
+        if any(value not in ([], "") for value in media):
             raise BadRecord(
                 "the record has images, video or audio, which are not supported yet. "
                 f"To train on its text alone, set format={shape!r} on the source."
@@ -98,7 +99,7 @@ class Recogniser:
         for name, shape in self._shapes.items():
             if found := self._found(shape, keys):
                 if not self._chosen and name not in ("text", "tokens"):
-                    found |= {"media": key for key in keys if key in _MEDIA}
+                    return name, [*found.items(), *((key, key) for key in keys if key in _MEDIA)]
                 return name, list(found.items())
         raise BadRecord(
             f"the record has the fields {brief(list(keys), 300)}, leaving out null ones, and these fit no shape. "

@@ -226,7 +226,8 @@ class Feed:
 
     def state_dict(self, step: int | None = None) -> dict[str, Any]:
         """The position after the last batch handed out, or just before `step`: small JSON, equal on all ranks."""
-        step, positions = (self._step, self._positions) if step is None else (step, self._seek(step))
+        step = self._step if step is None else step
+        positions = self._positions if step == self._step else self._seek(step)
         state = self._own_state(int(step), positions)
         if self._resumed is not None:
             state.amendments, state.origins = self._resumed.amendments, self._resumed.origins

@@ -61,7 +61,7 @@ def resume(saved: State, now: State, amend: bool) -> Resumed:
         for stream, source in enumerate(sources):
             if source is None and before.weights and before.weights[stream] != _NO_SHARE:
                 warn(
-                    f"The amendment removes {_called(origins[stream])}. To explain earlier steps, keep it with weight=0."
+                    f"The amendment removes {_called(origins[stream])}. To explain earlier steps, keep it at weight=0."
                 )
     state = msgspec.structs.replace(
         saved,

@@ -58,7 +58,7 @@ class Streams:
     def number(self, pools: Sequence[Pool | None]) -> None:
         """None stands for a source that an amendment removed."""
         if list(pools) != [stream and stream.pool for stream in self._streams]:
-            self._streams = [pool and self.stream(number, pool) for number, pool in enumerate(pools)]
+            self._streams = [self.stream(number, pool) if pool else None for number, pool in enumerate(pools)]
             self._loaders, self._counts = {}, {}
 
     def look(self, number: int, seq_len: int, place: Place) -> tuple[int, Place]:

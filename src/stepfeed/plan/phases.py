@@ -48,7 +48,7 @@ class Phases:
             for start, stop in itertools.zip_longest(starts, starts[1:], fillvalue=end):
                 step = int(start)
                 row = self._phases[-1].row(step) if self._phases else 0
-                weights = terms.weights and tuple(value_at(schedule, step) for schedule in terms.weights)
+                weights = tuple(value_at(schedule, step) for schedule in terms.weights or ()) or None
                 self._phases.append(Phase(step, stop, row, value_at(terms.batch_size, step), terms.seq_len, weights))
         self._starts = [phase.first_step for phase in self._phases]
 

@@ -74,7 +74,8 @@ class Chunks:
         first, after = self._firsts[at : at + 2].tolist()
         file, part, parts = self.files[at], number - first, after - first
         if at in self._strands:
-            return Chunk(self._sources[at], file, *self._strands[at][part][:2], 0)
+            strand = self._strands[at][part]
+            return Chunk(self._sources[at], file, strand.start, strand.stop, 0)
         return Chunk(self._sources[at], file, file.size * part // parts, file.size * (part + 1) // parts)
 
     @property

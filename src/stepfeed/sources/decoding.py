@@ -127,7 +127,7 @@ def _decompressed(file: File, make: Callable[[], Any], size: int) -> Iterator[by
             except Exception as error:  # each library has its own
                 raise DataError(f"the compressed data is damaged ({error}). Copy the file again.", file.path) from None
             if decompressor.eof:
-                decompressor, data = None, decompressor.unused_data
+                data, decompressor = decompressor.unused_data, None
             yield block
     if decompressor is not None:
         raise DataError("the archive is truncated: it ends in the middle of its data. Copy it again.", file.path)

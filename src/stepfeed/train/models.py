@@ -52,9 +52,8 @@ def _config(given: dict[str, Any] | str | None, tokenizer: Tokenizer | None) -> 
         return AutoConfig.from_pretrained(given, trust_remote_code=False)
     options = dict(given)
     if (kind := options.pop("model_type", None)) not in transformers.CONFIG_MAPPING:
-        raise ConfigError(
-            f"train.config.model_type cannot be {brief(kind)}. {suggest(kind or 'llama', list(transformers.CONFIG_MAPPING))}"
-        )
+        hint = suggest(kind or "llama", list(transformers.CONFIG_MAPPING))
+        raise ConfigError(f"train.config.model_type cannot be {brief(kind)}. {hint}")
     default = AutoConfig.for_model(kind)
     for name in options:
         # transformers would keep a mistyped size as an unused attribute, and build its default of billions.

@@ -38,10 +38,8 @@ class LanguageModelling:
                 f"Step {batch.step} has the token id {highest}, and the model's vocabulary has {self._vocabulary}. "
                 "Use the model's own tokenizer, or raise vocab_size in train.config."
             )
-        if self._positions and batch["input_ids"].shape[1] > self._positions:
-            raise ConfigError(
-                f"Rows have {batch['input_ids'].shape[1]} positions, and the model has {self._positions}. Lower data.seq_len."
-            )
+        if self._positions and (width := batch["input_ids"].shape[1]) > self._positions:
+            raise ConfigError(f"Rows have {width} positions, and the model has {self._positions}. Lower data.seq_len.")
 
     def loss(self, forward: Callable[..., Any], micro: Batch) -> torch.Tensor:
         own = divides_loss(self.model)

@@ -13,7 +13,10 @@ Amount = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
 Beta = Annotated[float, msgspec.Meta(ge=0, lt=1)]
 
 # Changing one of these on resume changes what the run learns, so it takes --amend.
-_TERMS = ["seed", "lr", "schedule", "warmup_steps", "decay_steps", "min_lr_ratio", "weight_decay", "betas", "eps", "clip_norm", "dropout", "attend_across"]
+_TERMS = (
+    *("lr", "schedule", "warmup_steps", "decay_steps", "min_lr_ratio"),
+    *("weight_decay", "betas", "eps", "clip_norm", "seed", "dropout", "attend_across"),
+)
 
 
 class Lora(msgspec.Struct, kw_only=True):

@@ -68,7 +68,7 @@ def _ending(tail: str, gap: str, eos: str) -> str:
 
 def shared(one: str, other: str) -> int:
     """How many characters the two begin with, short of a marker in which they part."""
-    size = len(os.path.commonprefix([one, other]))
+    size = len(os.path.commonprefix([one, other]))  # noqa: RUF071
     for opening in "<[":
         at = one.rfind(opening, 0, size)
         if at >= 0 and any((marker := MARKER.match(text, at)) and marker.end() > size for text in (one, other)):

@@ -1,5 +1,6 @@
 """Tells the special tokens that a template writes from the same text in a record."""
 
+import itertools
 import re
 from collections.abc import Collection
 from typing import Any
@@ -38,7 +39,7 @@ class Specials:
         """Marks the special tokens in a rendering as real, and turns placeholders back into text."""
         edges = [0, *(edge for target in draft.targets or () for edge in target), len(draft.text)]
         text, moved = "", []
-        for start, stop in zip(edges, edges[1:], strict=False):
+        for start, stop in itertools.pairwise(edges):
             piece = self._pattern.sub(lambda found: MARK + found[0], draft.text[start:stop])
             text += self._hidden.sub(lambda found: self._tokens[int(found[1])], piece)
             moved.append(len(text))

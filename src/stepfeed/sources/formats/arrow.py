@@ -146,7 +146,7 @@ def _records(batches: list[Any], first: int) -> Records:
 
 
 def _restorer(kind: Any) -> Callable[[Any], Any] | None:
-    """Back to what was written: a table gives each object the keys of all others, as nulls that a template would show."""
+    """A table gives each object the keys of all others, as nulls that a template would show. This takes them out."""
     from pyarrow import types
 
     restore: Callable[[Any], Any]

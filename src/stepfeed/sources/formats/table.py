@@ -128,7 +128,7 @@ def _rows(lines: _Lines, delimiter: str, width: int) -> Iterator[tuple[int, list
         if sum(map(len, lines.taken)) > MOST_BYTES:
             fault = TOO_LARGE
         elif not fault and (len(cells) < width or any(cells[width:])):
-            fault = f"the row has {len(cells)} field(s), not {width}. Quote a field that holds {delimiter!r}, or mend the row."
+            fault = f"the row has {len(cells)} field(s), not {width}. Mend it, or quote fields with {delimiter!r}."
         elif not fault and any(not text.isascii() and _UNDECODED.search(text) for text in lines.taken):
             fault = "the row is not UTF-8. Save the file as UTF-8."
         yield line, BadRecord(fault) if fault else cells

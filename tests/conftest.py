@@ -1,0 +1,77 @@
+import os
+import sys
+
+import pytest
+from hypothesis import HealthCheck, settings
+from support import CHATML, ROOT, texts
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=30, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1", "AWS_EC2_METADATA_DISABLED": "true"}
+os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """CI has everything but a GPU, so any other skip there hides a test."""
+    report = yield
+    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("gpu"):
+        report.outcome, report.longrepr = "failed", f"skipped in CI: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("STEPFEED_CACHE", str(folder))
+    for name in ("RANK", "WORLD_SIZE"):
+        monkeypatch.delenv(name, raising=False)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    folder = ROOT.parent / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("needs the sample data sets in ../shared/data, which are not part of this repository")
+    return folder
+
+
+def _byte_level(folder, size, special, **named):
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+    from transformers import PreTrainedTokenizerFast
+
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=size, special_tokens=special, initial_alphabet=alphabet, show_progress=False)
+    tokenizer.train_from_iterator(texts(300), trainer)
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, **named).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The `tokenizer.json` of a small byte-level tokenizer with a ChatML template."""
+    folder = tmp_path_factory.mktemp("tiny")
+    _byte_level(folder, 320, ["<|im_end|>", "<|im_start|>"], eos_token="<|im_end|>", chat_template=CHATML)
+    return folder / "tokenizer.json"
+
+
+@pytest.fixture(scope="session")
+def oracle(tiny):
+    """The same, loaded by transformers."""
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(tiny.parent)
+
+
+@pytest.fixture(scope="session")
+def bytewise(tmp_path_factory):
+    """Without merges, so that a mask is exact to the character under any template."""
+    from transformers import AutoTokenizer
+
+    folder = _byte_level(tmp_path_factory.mktemp("bytewise"), 258, ["<s>", "</s>"], bos_token="<s>", eos_token="</s>")
+    return AutoTokenizer.from_pretrained(folder)
