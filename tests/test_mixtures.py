@@ -152,9 +152,8 @@ def test_a_removed_source_is_warned_about_and_the_rest_goes_on():
     with pytest.warns(StepfeedWarning, match="removes source 's0'"):
         second = amended(first, 5, sources(1, 1)[1:])
     assert rows_of(itertools.islice(second, 3), 1) == rows_of(first, 1)[10:22]
-    with pytest.warns(StepfeedWarning, match="removes|passed over"):
-        longer = amended(first, 5, sources(1, 1)[1:], seq_len=64)
-    assert len(rows_of(itertools.islice(longer, 3), 1)) == 12
+    with pytest.warns(StepfeedWarning, match="removes"), pytest.raises(StateMismatchError, match="weight=0"):
+        amended(first, 5, sources(1, 1)[1:], seq_len=64)
 
 
 def test_a_transform_filters_and_rewrites():

@@ -153,11 +153,11 @@ def _digest(feed):
 @pytest.mark.parametrize(
     ("name", "options", "expected"),
     [
-        ("plain", {"packing": "concat"}, "G1"),
-        ("plain", {"packing": "whole", "seed": 7}, "G2"),
-        ("plain", {"packing": "none", "val_fraction": 0.25}, "G3"),
-        ("compressed", {"packing": "concat"}, "G4"),
-        ("mixture", {"epochs": None, "max_steps": 300, "batch_size": {0: 3, 50: 16}}, "G5"),
+        ("plain", {"packing": "concat"}, "43fd54cecbe90e93"),
+        ("plain", {"packing": "whole", "seed": 7}, "77e27774d0579875"),
+        ("plain", {"packing": "none", "val_fraction": 0.25}, "c54c3a218fdfa765"),
+        ("strands", {"packing": "concat"}, "G4"),
+        ("mixture", {"epochs": None, "max_steps": 300, "batch_size": {0: 3, 50: 16}}, "433eddef87dccc2d"),
     ],
 )
 @pytest.mark.filterwarnings("ignore:The mixture has used all")
@@ -166,8 +166,8 @@ def test_the_order_is_a_stored_format(tmp_path, name, options, expected):
     for number in range(3):
         lengths = [2 + (n * n + number) % 39 for n in range(400)]
         path = write_jsonl(tmp_path / "plain" / f"{number}.jsonl", numbered(lengths, 10_000 * number + 1, pad=1500))
-        (tmp_path / "compressed").mkdir(exist_ok=True)
-        (tmp_path / "compressed" / f"{number}.jsonl.gz").write_bytes(gzip.compress(path.read_bytes(), 0, mtime=0))
+        (tmp_path / "strands").mkdir(exist_ok=True)  # UTF-16, since a compressor's output varies with its version
+        (tmp_path / "strands" / path.name).write_text(path.read_text(), "utf-16")
     weighted = [Source(tmp_path / "plain" / f"{n}.jsonl", weight=w) for n, w in enumerate((0.5, 0.3, {0: 0.2, 99: 2}))]
     sources = weighted if name == "mixture" else tmp_path / name
     options = {"seq_len": 64, "batch_size": 8, "epochs": 2, "shuffle_window": 500_000} | options

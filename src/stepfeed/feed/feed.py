@@ -241,14 +241,18 @@ class Feed:
         saved = parse_state(state)
         resumed, sources = resume(saved, self._own_state(0, ()), check_flag("amend", amend))
         pools = [None if at is None else self._pools[at] for at in sources]
-        for number, (pool, (place, _)) in enumerate(zip(pools, resumed.positions, strict=True)):
+        repacks = saved.amendments[-1].seq_len != self._terms.seq_len
+        for number, (pool, (place, row)) in enumerate(zip(pools, resumed.positions, strict=True)):
+            if pool is None and row and repacks:
+                name = resumed.origins[number].name
+                raise StateMismatchError(f"A new seq_len moves source {name!r} on too. List it again, with weight=0.")
             if pool is not None and not self._streams.stream(number, pool).order.has(place):
                 raise StateMismatchError(f"The state stands in a window that the data of {pool.label} does not have.")
         self._follow(resumed.amendments, pools)
         self._resumed, self._step, self._positions, self._resuming = resumed, resumed.step, resumed.positions, True
         self._timeline.remember(self._step, self._positions)
         self._count_move()
-        if saved.amendments[-1].seq_len != self._terms.seq_len:
+        if repacks:
             self._report_passed_over(pools)
 
     def bad_records(self) -> list[SkippedRecord]:
