@@ -46,7 +46,9 @@ def _byte_level(folder, size, special, **named):
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(vocab_size=size, special_tokens=special, initial_alphabet=alphabet, show_progress=False)
+    trainer = trainers.BpeTrainer(
+        vocab_size=size, special_tokens=special, initial_alphabet=alphabet, show_progress=False
+    )
     tokenizer.train_from_iterator(texts(300), trainer)
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, **named).save_pretrained(folder)
     return folder
@@ -75,3 +77,18 @@ def bytewise(tmp_path_factory):
 
     folder = _byte_level(tmp_path_factory.mktemp("bytewise"), 258, ["<s>", "</s>"], bos_token="<s>", eos_token="</s>")
     return AutoTokenizer.from_pretrained(folder)
+
+
+@pytest.fixture(scope="session")
+def pretrained(tmp_path_factory, oracle):
+    """The folder of a tiny model, with the tiny tokenizer."""
+    import torch
+    from training import CONFIG
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    folder = tmp_path_factory.mktemp("pretrained")
+    AutoModelForCausalLM.from_config(AutoConfig.for_model(**CONFIG, vocab_size=len(oracle))).save_pretrained(folder)
+    oracle.save_pretrained(folder)
+    (folder / "preprocessor_config.json").write_text('{"size": 8}')
+    return folder

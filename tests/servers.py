@@ -33,12 +33,22 @@ def _free_ports(count):
 
 @contextmanager
 def seaweedfs(folder):
-    identity = {"name": KEY, "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin", "Read", "Write", "List"]}
+    identity = {
+        "name": KEY,
+        "credentials": [{"accessKey": KEY, "secretKey": SECRET}],
+        "actions": ["Admin", "Read", "Write", "List"],
+    }
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
     ports = dict(zip(("master", "volume", "filer", "s3"), _free_ports(4), strict=True))
     arguments = [
         *("server", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"),
-        *("-master.volumeSizeLimitMB=64", "-volume.max=200", "-s3", "-s3.port.iceberg=0", f"-s3.config={folder}/s3.json"),
+        *(
+            "-master.volumeSizeLimitMB=64",
+            "-volume.max=200",
+            "-s3",
+            "-s3.port.iceberg=0",
+            f"-s3.config={folder}/s3.json",
+        ),
         *(f"-{name}.port={port}" for name, port in ports.items()),
     ]
     with (folder / "log").open("w") as log:
@@ -70,7 +80,11 @@ class Proxy(http.server.ThreadingHTTPServer):
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"  # uploads wait for "100 Continue"
+
     def relay(self):
+        self.close_connection = True
+        del self.headers["Expect"]
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.faults[fault := self.server.fault(self.command)] += 1
         if fault == "hang up":
@@ -90,6 +104,11 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         self.end_headers()
         self.server.sent.append(len(data))
         self.wfile.write(data[: len(data) // 2] if fault == "cut" else data)
+
+    def end_headers(self):
+        if self.close_connection:
+            self.send_header("Connection", "close")
+        super().end_headers()
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
 

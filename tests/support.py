@@ -20,7 +20,7 @@ CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-WORDS = "the a of feed step row token pack rank chunk window naïve 数据 2026 3.14 it's, end. \"so\" \n".split(" ")
+WORDS = 'the a of feed step row token pack rank chunk window naïve 数据 2026 3.14 it\'s, end. "so" \n'.split(" ")
 
 
 def feed_of(sources, **options):
@@ -111,7 +111,9 @@ def command(*arguments, check=True, **options):
 
 
 def python(*arguments, timeout=600, **options):
-    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=timeout, **options)
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=timeout, **options
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -124,7 +126,12 @@ def free_port():
 
 def start_ranks(count, *arguments, environment=None):
     """As torchrun does, but with each process in the test's own hands."""
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(count), "OMP_NUM_THREADS": "1"}
+    shared = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+        "WORLD_SIZE": str(count),
+        "OMP_NUM_THREADS": "1",
+    }
     return [
         subprocess.Popen(
             [sys.executable, *map(str, arguments)],

@@ -6,12 +6,13 @@ import json
 import os
 import re
 from pathlib import Path
+from unittest import mock
 
 from support import chat, documents
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 STOCK = {path.stem: path.read_text() for path in sorted(FOLDER.glob("*.jinja")) if "training" not in path.stem}
-CLOCK = {"strftime_now": datetime.datetime(2025, 1, 1).strftime}
+_CLOCK = mock.Mock(now=lambda: datetime.datetime(2025, 1, 1))
 
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A"}}, "required": ["key"]}
 TOOLS = [{"type": "function", "function": {"name": "look_up", "description": "TOOLS0", "parameters": _PARAMETERS}}]
@@ -63,9 +64,10 @@ def spellings(record):
 
 def render(tokenizer, template, messages, tools, prompt=False):
     try:
-        return tokenizer.apply_chat_template(
-            messages, tools=tools, chat_template=template, tokenize=False, add_generation_prompt=prompt, **CLOCK
-        )
+        with mock.patch("transformers.utils.chat_template_utils.datetime", _CLOCK):
+            return tokenizer.apply_chat_template(
+                messages, tools=tools, chat_template=template, tokenize=False, add_generation_prompt=prompt
+            )
     except Exception:
         return None
 
@@ -80,14 +82,18 @@ def runs_of(document, tokenizer):
 
 def judge(tokenizer, template, record):
     """Asserts that the masks are right, and gives each answer's target."""
-    found = [runs_of(document, tokenizer) for document in documents([record], tokenizer=tokenizer, chat_template=template, seq_len=16384)]
+    found = [
+        runs_of(document, tokenizer)
+        for document in documents([record], tokenizer=tokenizer, chat_template=template, seq_len=16384)
+    ]
     trained = [(text, start, stop) for text, runs in found for start, stop in runs]
     answers = [n for n, message in enumerate(record["messages"]) if message["role"] == "assistant"]
     assert len(trained) == len(answers)
     for number, (text, start, stop) in zip(answers, trained, strict=True):
         target, tools = text[start:stop], record.get("tools")
         assert sorted(_WORD.findall(target)) == sorted(_WORD.findall(json.dumps(record["messages"][number]))), target
-        assert not _ROLE.search(target.replace("to=user", "")), target
+        # Gemma 4 ends a call by writing the opening of its result.
+        assert not _ROLE.search(target.replace("to=user", "").removesuffix("<|tool_response>")), target
         assert target == target.rstrip(), target
         assert re.search(r"[>\]]$", target) or target.endswith(tokenizer.eos_token), f"no end of turn: {target!r}"
         for messages in spellings(record):
@@ -100,8 +106,10 @@ def judge(tokenizer, template, record):
         header = prompt != render(tokenizer, template, messages[:number], tools)
         if own.startswith(prompt) and header:
             assert start == len(prompt), target
-        else:  # the header is at least what the two have in common, short of a marker in which they part
-            common = os.path.commonprefix([prompt, own])  # noqa: RUF071
+        else:  # the header is at least what all answers have in common with it, short of a marker in which they part
+            bare = {key: value for key, value in messages[number].items() if key in ("role", "content")}
+            answered = render(tokenizer, template, [*messages[:number], bare], tools) or own
+            common = os.path.commonprefix([prompt, own, answered])  # noqa: RUF071
             assert start >= len(re.sub(r"[<\[][^>\]]*$", "", common)), target
     for text, _ in found:
         renderings = (
@@ -119,7 +127,9 @@ def can_render(tokenizer, template, record):
 
     def shows(messages, number):
         text = render(tokenizer, template, messages[: number + 1], record.get("tools")) or ""
-        history = [{key: value for key, value in m.items() if "reasoning" not in key} for m in record["messages"][:number]]
+        history = [
+            {key: value for key, value in m.items() if "reasoning" not in key} for m in record["messages"][:number]
+        ]
         wanted = _WORD.findall(json.dumps([history, record["messages"][number], record.get("tools")]))
         return set(wanted) <= set(_WORD.findall(text)) and "'type': 'text'" not in text
 

@@ -6,7 +6,19 @@ import subprocess
 import sys
 
 import pytest
-from support import chunk_files, command, feed_of, finish, lengths_of, numbered, run, start_ranks, text_records, wait_until, write_jsonl
+from support import (
+    chunk_files,
+    command,
+    feed_of,
+    finish,
+    lengths_of,
+    numbered,
+    run,
+    start_ranks,
+    text_records,
+    wait_until,
+    write_jsonl,
+)
 
 from stepfeed import DataError, Source, StepfeedWarning, StorageError
 
@@ -45,9 +57,16 @@ def test_a_damaged_chunk_is_rebuilt(path, cache, damage):
 
 def test_whatever_affects_a_chunk_is_in_its_key(tmp_path, tiny, bytewise):
     path = write_jsonl(tmp_path / "a.jsonl", [record | {"other": "else"} for record in text_records(50)])
-    sources = [path, Source(path, fields={"text": "other"}), Source(path, transform=lambda r: {"text": "x"}, version="1")]
+    sources = [
+        path,
+        Source(path, fields={"text": "other"}),
+        Source(path, transform=lambda r: {"text": "x"}, version="1"),
+    ]
     feeds = [{"sources": source, "tokenizer": tiny} for source in sources]
-    feeds += [{"sources": path, "tokenizer": bytewise}, {"sources": path, "tokenizer": tiny, "eos_token": "<|im_start|>"}]
+    feeds += [
+        {"sources": path, "tokenizer": bytewise},
+        {"sources": path, "tokenizer": tiny, "eos_token": "<|im_start|>"},
+    ]
     for number, options in enumerate(feeds):
         assert run(feed_of(**options)) == run(feed_of(**options, cache_dir=tmp_path / str(number)))
 

@@ -34,7 +34,9 @@ def jsonl(records=RECORDS):
 
 
 def table(delimiter, header=("id", "text"), ending="\n"):
-    csv.writer(stream := io.StringIO(), delimiter=delimiter, lineterminator=ending).writerows([header, *map(dict.values, RECORDS)])
+    csv.writer(stream := io.StringIO(), delimiter=delimiter, lineterminator=ending).writerows(
+        [header, *map(dict.values, RECORDS)]
+    )
     return stream.getvalue()
 
 
@@ -141,7 +143,10 @@ def test_datasets_and_lists(tmp_path, tiny, expected):
 
 
 def test_a_table_adds_no_null_keys_to_what_a_template_shows(tmp_path, bytewise):
-    records = [chat("Q", "A") | {"tools": [{"name": "f", "parameters": {"properties": {key: {"type": "string"}}}}]} for key in "ab"]
+    records = [
+        chat("Q", "A") | {"tools": [{"name": "f", "parameters": {"properties": {key: {"type": "string"}}}}]}
+        for key in "ab"
+    ]
     (tmp_path / "a.parquet").write_bytes(parquet(records))
     options = {"tokenizer": bytewise, "chat_template": STOCK["qwen2_5"]}
     assert documents(tmp_path, **options) == documents(records, **options)
@@ -156,12 +161,15 @@ def test_only_the_needed_columns_of_parquet_are_read(tmp_path, tiny, expected):
 
 
 @pytest.mark.parametrize(
-    ("format", "expected"), [(None, ["one\ntwo\n\nthree\n"]), ("lines", ["one", "two", "three"]), ("paragraphs", ["one\ntwo", "three"])]
+    ("format", "expected"),
+    [(None, ["one\ntwo\n\nthree\n"]), ("lines", ["one", "two", "three"]), ("paragraphs", ["one\ntwo", "three"])],
 )
 @pytest.mark.parametrize("encode", [str.encode, lambda text: text.replace("\n", "\r\n").encode("utf-16")])
 def test_plain_text(tmp_path, bytewise, format, expected, encode):
     (tmp_path / "a.txt").write_bytes(encode("one\ntwo\n\nthree\n"))
-    assert [bytewise.decode(ids[:-1]) for ids, _ in documents(Source(tmp_path, format=format), tokenizer=bytewise)] == expected
+    assert [
+        bytewise.decode(ids[:-1]) for ids, _ in documents(Source(tmp_path, format=format), tokenizer=bytewise)
+    ] == expected
 
 
 def test_files_that_a_folder_leaves_unread_are_named(tmp_path):
@@ -174,7 +182,11 @@ def test_files_that_a_folder_leaves_unread_are_named(tmp_path):
 def test_many_small_files_of_mixed_kinds(tmp_path):
     records = numbered(lengths_of(300))
     for n, record in enumerate(records):
-        name, data = [("jsonl", jsonl([record]).encode()), ("jsonl.gz", gzip.compress(jsonl([record]).encode())), ("parquet", None)][n % 3]
+        name, data = [
+            ("jsonl", jsonl([record]).encode()),
+            ("jsonl.gz", gzip.compress(jsonl([record]).encode())),
+            ("parquet", None),
+        ][n % 3]
         (folder := tmp_path / str(n % 7)).mkdir(exist_ok=True)
         (folder / f"{n}.{name}").write_bytes(data or parquet([record]))
     for source in (tmp_path, tmp_path / "**" / "*.*"):
@@ -199,15 +211,23 @@ def test_token_arrays_are_read_in_place(tmp_path, tiny, cache, kind):
     if kind.startswith("megatron"):
         write_megatron(tmp_path / "a", listed, *{"megatron16": ("<u2", 8), "megatron32": ("<i4", 4)}[kind])
     else:
-        np.save(tmp_path / "a.npy", np.array(listed, np.uint32) if kind == "rows" else np.concatenate(listed).astype("<u2"))
+        np.save(
+            tmp_path / "a.npy", np.array(listed, np.uint32) if kind == "rows" else np.concatenate(listed).astype("<u2")
+        )
     found = run(feed := feed_of(tmp_path, tokenizer=tiny, seq_len=512))
     assert not chunk_files(cache)
     assert found == run(feed_of([{"input_ids": ids} for ids in listed], tokenizer=tiny, seq_len=512))
     for span in feed.explain(9):
-        assert found[9][3]["input_ids"][span.row][span.start :][: span.length] == listed[span.line - 1][span.token_offset :][: span.length]
+        assert (
+            found[9][3]["input_ids"][span.row][span.start :][: span.length]
+            == listed[span.line - 1][span.token_offset :][: span.length]
+        )
 
 
-@pytest.mark.parametrize("name", [*(f"a.jsonl.{suffix}" for suffix in COMPRESSORS), "compact.json", "a.parquet", "stream.arrow", "file.arrow"])
+@pytest.mark.parametrize(
+    "name",
+    [*(f"a.jsonl.{suffix}" for suffix in COMPRESSORS), "compact.json", "a.parquet", "stream.arrow", "file.arrow"],
+)
 def test_a_truncated_file_is_never_cut_short_silently(tmp_path, tiny, name):
     (tmp_path / name).write_bytes(FILES[name][: len(FILES[name]) * 9 // 10])
     with pytest.raises(DataError, match="truncated") as caught:

@@ -62,7 +62,14 @@ def test_ranks_resume_and_random_access_agree(world_size, step, window):
 
 def test_schedules_and_ramps_take_effect_at_their_steps():
     batches = list(feed_of(sources({0: 1, 4: 0}, {2: 1}), batch_size={0: 2, 3: 6}, max_steps=6))
-    assert [(len(rows_of([b], 0)), len(rows_of([b], 1))) for b in batches] == [(2, 0), (2, 0), (1, 1), (3, 3), (0, 6), (0, 6)]
+    assert [(len(rows_of([b], 0)), len(rows_of([b], 1))) for b in batches] == [
+        (2, 0),
+        (2, 0),
+        (1, 1),
+        (3, 3),
+        (0, 6),
+        (0, 6),
+    ]
 
 
 def test_a_source_repeats_with_a_warning_and_a_new_shuffle():
@@ -76,7 +83,10 @@ def test_a_source_repeats_with_a_warning_and_a_new_shuffle():
 
 
 def test_text_mixes_with_chat(tiny):
-    listed = [Source(text_records(200), name="text", weight=3), Source([chat("Hi", "Hello")] * 200, name="chat", weight=1)]
+    listed = [
+        Source(text_records(200), name="text", weight=3),
+        Source([chat("Hi", "Hello")] * 200, name="chat", weight=1),
+    ]
     batches = list(feed := feed_of(listed, tokenizer=tiny, seq_len=64, max_steps=10))
     spans = [(batch, span) for batch in batches for span in feed.explain(batch.step)]
     assert Counter(source for *_, source in {(b.step, s.row, s.source) for b, s in spans}) == {"text": 30, "chat": 10}
@@ -135,7 +145,11 @@ def test_a_long_context_phase_reports_what_it_passes_over():
     tokens = real_tokens(before + after)
     assert {batch["input_ids"].shape for batch in after} == {(4, 128)}
     assert len(set(tokens)) == len(tokens) == sum(lengths_of(600)) - second.stats()["passed_over_tokens"]
-    assert (plain(second[4]), second.explain(4), plain(second[5])) == (plain(before[4]), first.explain(4), plain(after[0]))
+    assert (plain(second[4]), second.explain(4), plain(second[5])) == (
+        plain(before[4]),
+        first.explain(4),
+        plain(after[0]),
+    )
     assert second.num_steps() == 5 + len(after)
 
 

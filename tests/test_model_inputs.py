@@ -8,7 +8,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from stepfeed import ConfigError, Feed
 
 SMALL = {
-    **dict.fromkeys(("hidden_size", "intermediate_size", "moe_intermediate_size", "ffn_dim", "word_embed_proj_dim"), 32),
+    **dict.fromkeys(
+        ("hidden_size", "intermediate_size", "moe_intermediate_size", "ffn_dim", "word_embed_proj_dim"), 32
+    ),
     **dict.fromkeys(("num_hidden_layers", "num_attention_heads", "num_key_value_heads", "num_experts_per_tok"), 2),
     **dict.fromkeys(("num_local_experts", "num_experts", "linear_num_key_heads", "linear_num_value_heads"), 4),
     **{"vocab_size": 128, "head_dim": 16, "rotary_dim": 8, "pad_token_id": 0, "initializer_range": 0.2},
@@ -64,7 +66,8 @@ def test_a_sliding_window_stays_in_force(path):
 
 
 @pytest.mark.parametrize(
-    ("kind", "changes"), [("bloom", {}), ("mamba", {}), ("qwen3_5_text", {"layer_types": ["linear_attention", "full_attention"]})]
+    ("kind", "changes"),
+    [("bloom", {}), ("mamba", {}), ("qwen3_5_text", {"layer_types": ["linear_attention", "full_attention"]})],
 )
 def test_a_model_that_cannot_keep_documents_apart_is_refused(path, kind, changes):
     model, batch = tiny_model(kind, **changes), Feed(path, seq_len=24, batch_size=4)[0]
@@ -77,7 +80,9 @@ def test_a_model_that_cannot_keep_documents_apart_is_refused(path, kind, changes
 @pytest.mark.parametrize("packing", ["concat", "none"])
 def test_a_rank_of_empty_rows_gets_zero(path, packing):
     model = tiny_model("llama")
-    loss = model(**Feed(path, seq_len=24, batch_size=2, rank=2, world_size=3, packing=packing)[0].model_inputs(model)).loss
+    loss = model(
+        **Feed(path, seq_len=24, batch_size=2, rank=2, world_size=3, packing=packing)[0].model_inputs(model)
+    ).loss
     loss.backward()
     assert loss == 0
     assert all(not parameter.grad.any() for parameter in model.parameters())

@@ -1,4 +1,5 @@
 import gzip
+import itertools
 import random
 import uuid
 
@@ -73,7 +74,9 @@ def test_a_bucket_gives_what_a_folder_gives_and_resumes_its_state(local, url):
 def test_reads_are_ranged(store, url, proxy, tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", numbered(lengths_of(3000), pad=5000))
     store.pipe_file(f"{url}/a.jsonl", path.read_bytes())
-    assert plain(feed_of(f"{url}/a.jsonl", shuffle_window=500_000)[0]) == plain(feed_of(path, shuffle_window=500_000)[0])
+    assert plain(feed_of(f"{url}/a.jsonl", shuffle_window=500_000)[0]) == plain(
+        feed_of(path, shuffle_window=500_000)[0]
+    )
     assert sum(proxy.sent) < path.stat().st_size / 5
 
 
@@ -90,7 +93,8 @@ def test_a_new_version_of_an_object_is_encoded_again_or_stops_the_run(store, url
 @pytest.mark.filterwarnings("ignore:.*keeps failing")
 def test_throttling_server_errors_and_cut_replies_change_no_batch(local, url, proxy):
     rng, faults = random.Random(0), [429, 500, 503, "cut", "hang up"]
-    proxy.fault = lambda method: rng.choice(faults) if rng.random() < 0.25 else None
+    each = itertools.cycle(faults)
+    proxy.fault = lambda method: next(each) if rng.random() < 0.3 else None
     feed = feed_of(url, on_bad_record="skip")
     assert run(feed) == run(feed_of(local))
     assert not feed.bad_records()
@@ -141,5 +145,7 @@ def test_a_file_on_the_hub(bytewise):
     from huggingface_hub import hf_hub_download
 
     name = "openai-community/gpt2"
-    remote, downloaded = (Source(path, format="lines") for path in (f"hf://{name}/merges.txt", hf_hub_download(name, "merges.txt")))
+    remote, downloaded = (
+        Source(path, format="lines") for path in (f"hf://{name}/merges.txt", hf_hub_download(name, "merges.txt"))
+    )
     assert plain(feed_of(remote, tokenizer=bytewise)[5]) == plain(feed_of(downloaded, tokenizer=bytewise)[5])

@@ -41,8 +41,12 @@ class Case(NamedTuple):
 def cases(draw):
     packing = draw(st.sampled_from(["concat", "whole", "none"]))
     seq_len = draw(st.integers(8, 48))
-    lengths = st.builds(lengths_of, st.integers(1, 40), st.integers(0, 99), st.just(100 if packing == "concat" else seq_len))
-    files = draw(st.lists(st.tuples(st.sampled_from(["jsonl", "jsonl", "json", "jsonl.gz"]), lengths), min_size=1, max_size=4))
+    lengths = st.builds(
+        lengths_of, st.integers(1, 40), st.integers(0, 99), st.just(100 if packing == "concat" else seq_len)
+    )
+    files = draw(
+        st.lists(st.tuples(st.sampled_from(["jsonl", "jsonl", "json", "jsonl.gz"]), lengths), min_size=1, max_size=4)
+    )
     options = {
         "packing": packing,
         "seq_len": seq_len,
@@ -116,7 +120,9 @@ def test_any_step_can_be_had_and_explained(tmp_path_factory, case, rng):
     batches, feed = list(feed_of(folder, **case.options)), feed_of(folder, **case.options)
     for step in rng.sample(range(len(batches)), min(len(batches), 8)):
         assert plain(feed[step]) == plain(batches[step])
-        rebuilt = {key: np.full_like(batches[step][key], fill) for key, fill in zip(KEYS, (0, -100, 0, -1), strict=True)}
+        rebuilt = {
+            key: np.full_like(batches[step][key], fill) for key, fill in zip(KEYS, (0, -100, 0, -1), strict=True)
+        }
         for span in feed.explain(step):
             record, part = records[span.file][span.line - 1], slice(span.token_offset, span.token_offset + span.length)
             ids, place = record["input_ids"][part], (span.row, slice(span.start, span.start + span.length))

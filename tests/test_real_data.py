@@ -12,7 +12,9 @@ from stepfeed import DataError, Source
 
 def records_in(path):
     text = path.read_text()
-    return json.loads(text) if text.lstrip().startswith("[") else [json.loads(line) for line in text.splitlines() if line]
+    return (
+        json.loads(text) if text.lstrip().startswith("[") else [json.loads(line) for line in text.splitlines() if line]
+    )
 
 
 @pytest.mark.filterwarnings("ignore:Bad records are being skipped")
@@ -42,7 +44,9 @@ def test_tables_without_a_header_in_eleven_languages(shared_data, bytewise):
         with pytest.raises(DataError, match="columns="):
             feed_of(path, tokenizer=bytewise)
         found = documents(Source(path, columns=["prompt", "completion"]), tokenizer=bytewise)
-        assert [targets(one, bytewise) for one in found] == [[line.split("\t")[1] + "</s>"] for line in path.read_text().splitlines()]
+        assert [targets(one, bytewise) for one in found] == [
+            [line.split("\t")[1] + "</s>"] for line in path.read_text().splitlines()
+        ]
 
 
 def test_preference_pairs_and_images_are_refused(shared_data):

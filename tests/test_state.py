@@ -58,7 +58,9 @@ def test_a_finished_run_can_be_made_longer(path, longer):
     assert run(resumed) == run(feed_of(path, **longer))[steps:] != []
 
 
-@pytest.mark.parametrize("damage", [{"order": 99}, {"version": 99}, {"step": -1}, {"positions": []}, {"origins": 3}], ids=str)
+@pytest.mark.parametrize(
+    "damage", [{"order": 99}, {"version": 99}, {"step": -1}, {"positions": []}, {"origins": 3}], ids=str
+)
 def test_a_damaged_or_newer_state_is_refused_and_the_feed_stays_usable(path, damage):
     feed = feed_of(path)
     with pytest.raises(StateMismatchError):

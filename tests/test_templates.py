@@ -26,7 +26,7 @@ def test_masks_are_right_or_the_record_is_refused_for_a_true_reason(bytewise, na
         ("qwen2_5", "", "<|im_end|>", False),
         ("qwen3", "<think>\n\n</think>\n\n", "<|im_end|>", True),
         ("qwen3_5_think", "\n</think>\n\n", "<|im_end|>", True),
-        ("mistral_v3", " ", "</s>", False),
+        ("mistral", " ", "</s>", False),
         ("gemma3", "", "<end_of_turn>", False),
         ("gemma4", "", "<turn|>", False),
         ("phi3_5", "", "<|end|>", False),
@@ -50,4 +50,6 @@ def test_one_document_as_rendered(bytewise, name):
     [document] = documents([record], tokenizer=bytewise, chat_template=STOCK[name], split_turns=False)
     whole, found = render(bytewise, STOCK[name], record["messages"], None), targets(document, bytewise)
     assert bytewise.decode(document[0]) in (whole, whole + "</s>")
-    assert [f"OWN{n}" in target and "USER" not in target and "assistant" not in target for n, target in enumerate(found)] == [True] * 3
+    assert [
+        f"OWN{n}" in target and "USER" not in target and "assistant" not in target for n, target in enumerate(found)
+    ] == [True] * 3

@@ -44,7 +44,9 @@ def test_word_features_of_token_records():
         {"input_ids": [1] * 2, "token_offsets": offsets[:2], "word_pos": [4, 4], "morph_depth": [0, 1]},
         {"input_ids": [1] * 3},
     ]
-    words, depths = ([found for _, found in documents(records, key, word_positions=True)] for key in ("word_pos", "morph_depth"))
+    words, depths = (
+        [found for _, found in documents(records, key, word_positions=True)] for key in ("word_pos", "morph_depth")
+    )
     assert words == [[0, 0, 0, 1, 1, 2], [4, 4], [0, 1, 2]]
     assert depths == [[0, 0, 1, 0, 0, 0], [0, 1], [0, 0, 0]]
 
@@ -60,7 +62,16 @@ def test_word_features_of_raw_text():
 def test_named_fields_ride_along_with_each_span(weighted):
     records = [record | {"meta": {"first": record["input_ids"][0]}} for record in numbered(lengths_of(90))]
     sources = [Source(records[:45], weight=1), Source(records[45:], weight=2)] if weighted else records
-    feed = feed_of(sources, keep_fields=["meta", "absent"], packing="whole", seq_len=64, batch_size=6, max_steps=3, rank=1, world_size=2)
+    feed = feed_of(
+        sources,
+        keep_fields=["meta", "absent"],
+        packing="whole",
+        seq_len=64,
+        batch_size=6,
+        max_steps=3,
+        rank=1,
+        world_size=2,
+    )
     for micro in (micro for batch in feed for micro in batch.split(2)):
         firsts = micro["input_ids"][(micro["position_ids"] == 0) & micro.token_mask].tolist()
         assert micro.fields == {"meta": [{"first": first} for first in firsts], "absent": [None] * len(firsts)}
@@ -89,7 +100,12 @@ LONG = [
 def test_documents_that_are_too_long(packing):
     with pytest.warns(StepfeedWarning, match="truncated|dropped"):
         assert sorted(real_tokens(feed := feed_of(LONG, seq_len=8, packing=packing))) == [1] * 4 + [2] * 8
-    assert [feed.stats()[kind] for kind in ("truncated", "truncated_tokens", "dropped", "dropped_tokens")] == [1, 4, 1, 12]
+    assert [feed.stats()[kind] for kind in ("truncated", "truncated_tokens", "dropped", "dropped_tokens")] == [
+        1,
+        4,
+        1,
+        12,
+    ]
     with pytest.warns(StepfeedWarning, match="2 document.*dropped"):
         assert real_tokens(feed_of(LONG, seq_len=8, packing=packing, too_long="drop")) == [1] * 4
     with pytest.raises(DataError, match=":2: the document has 12 tokens"):
@@ -105,7 +121,10 @@ def test_a_source_with_no_target_left_is_an_error_even_when_endless():
 def test_rows_are_padded_to_the_steps_longest_on_every_rank():
     options = {"packing": "none", "pad_to_multiple_of": 8, "shuffle": False, "batch_size": 2, "world_size": 2}
     for rank in range(2):
-        assert [batch["labels"].shape for batch in feed_of(numbered([3, 9, 2, 8]), rank=rank, **options)] == [(1, 16), (1, 8)]
+        assert [batch["labels"].shape for batch in feed_of(numbered([3, 9, 2, 8]), rank=rank, **options)] == [
+            (1, 16),
+            (1, 8),
+        ]
 
 
 def test_a_pool_has_one_packing():

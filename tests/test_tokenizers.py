@@ -77,7 +77,9 @@ def test_the_eos_is_a_target_although_it_is_the_pad_token():
 @pytest.fixture(scope="module")
 def pieces(tmp_path_factory):
     model = io.BytesIO()
-    sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(texts(300)), model_writer=model, vocab_size=60, minloglevel=2)
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(texts(300)), model_writer=model, vocab_size=60, minloglevel=2
+    )
     (path := tmp_path_factory.mktemp("pieces") / "tiny.model").write_bytes(model.getvalue())
     return path
 

@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint
+
+demo: .venv/.train
+	rm -rf runs/demo
+	$(BIN)/python examples/demo/corpus.py runs/demo/data
+	$(BIN)/stepfeed train examples/demo/recipe.yaml --stop-at 150
+	$(BIN)/stepfeed train examples/demo/recipe.yaml
+	$(BIN)/python examples/demo/summary.py runs/demo
+
+test: .venv/.dev
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("stepfeed needs Python 3.11+: make PYTHON=python3.12 …")'
+	$(PYTHON) -m venv .venv
+
+.venv/.train: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[train]'
+	touch $@
+
+# The tests read trl's stock chat templates, and never import it.
+.venv/.dev: .venv/.train
+	$(INSTALL) --editable '.[all,dev]'
+	$(INSTALL) --no-deps trl
+	touch $@
