@@ -76,7 +76,7 @@ def test_a_token_across_the_seam_is_supervised(prompt, completion, target):
             [
                 "user\nHi<|im_end|>\n<|im_start|>assistant\nHello<|im_end|>\n<|im_start|>user\nMore<|im_end|>\n<|im_start|>assistant\nNo<|im_end|>\n"
             ],
-        ),  # noqa: E501
+        ),
     ],
 )
 def test_train_on(tiny, oracle, options, expected):

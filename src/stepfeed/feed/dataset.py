@@ -27,13 +27,15 @@ class Board:
         self._slots.zero_()
         self._slots[0, 0] = moves
 
-    def is_first(self, moves: int, worker: int, workers: int) -> bool:
-        """Whether this is the first iteration since then."""
+    def check(self, moves: int) -> None:
         if self._slots[0, 0] != moves:
             raise ConfigError(
                 "The feed's state was loaded after the DataLoader's persistent workers had started, and they cannot "
                 "see it. Make a new DataLoader."
             )
+
+    def is_first(self, worker: int, workers: int) -> bool:
+        """Whether this is the first iteration since then."""
         if not self._slots[0, 1]:
             self._slots[0, 1] = workers
         first = bool(self._slots[0, 1] == workers and not self._slots[1 + worker, 0])
@@ -49,11 +51,11 @@ class FeedDataset(IterableDataset[Batch]):
     def __iter__(self) -> "Turns":
         feed, info = self._feed, get_worker_info()
         worker, workers = (0, 1) if info is None else (info.id, info.num_workers)
-        if not self._board.is_first(feed._moves, worker, workers):
+        if not self._board.is_first(worker, workers):
             feed._resuming = False
         if info is not None:
             feed._board = None  # what a worker does to its copy is no news to the others
-        return Turns(feed, worker, workers)
+        return Turns(feed, self._board, worker, workers)
 
     def __getstate__(self) -> dict[str, Any]:
         """For workers that are spawned. They have no process group, so the rank goes with them."""
@@ -76,8 +78,8 @@ class FeedDataset(IterableDataset[Batch]):
 class Turns:
     """One worker's batches. torchdata's `StatefulDataLoader` saves its state with each batch that it hands out."""
 
-    def __init__(self, feed: Feed, worker: int, workers: int) -> None:
-        self._feed, self._workers = feed, workers
+    def __init__(self, feed: Feed, board: Board, worker: int, workers: int) -> None:
+        self._feed, self._board, self._workers = feed, board, workers
         self._iteration: Iteration = iter(feed)
         self._others = worker
         """How many batches other workers make before this one's next."""
@@ -86,6 +88,7 @@ class Turns:
         return self
 
     def __next__(self) -> Batch:
+        self._board.check(self._feed._moves)  # here, since an error in `__iter__` would kill a persistent worker
         while self._others:
             self._iteration.pass_over()
             self._others -= 1
