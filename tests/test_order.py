@@ -162,7 +162,7 @@ def _digest(feed):
         ("plain", {"packing": "concat"}, "43fd54cecbe90e93"),
         ("plain", {"packing": "whole", "seed": 7}, "77e27774d0579875"),
         ("plain", {"packing": "none", "val_fraction": 0.25}, "c54c3a218fdfa765"),
-        ("strands", {"packing": "concat"}, "G4"),
+        ("strands", {"packing": "concat"}, "5e5fa8ef31f092c0"),
         ("mixture", {"epochs": None, "max_steps": 300, "batch_size": {0: 3, 50: 16}}, "433eddef87dccc2d"),
     ],
 )
