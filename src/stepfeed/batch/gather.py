@@ -80,27 +80,24 @@ def _real_tokens(part: Part, extras: Sequence[str]) -> dict[str, Array]:
     """The part's spans end to end, without padding."""
     window, spans = part.window, part.spans
     places = window.places[spans.start : spans.stop].tolist()
-
-    def joined(name: str) -> Array:
-        chunks = window.column(name)
-        return np.concatenate([chunks[chunk][start:stop] for chunk, start, stop in places])
-
     edges = window.span_tokens[spans.start : spans.stop + 1]
     starts, lengths = edges[:-1] - edges[0], edges[1:] - edges[:-1]
-    ids = joined("input_ids").astype(np.int64)
-    labels = joined("labels").astype(np.int64) if "labels" in window.names else ids.copy()
+    narrow = window.join("input_ids", places)
+    # Widening twice is faster than copying the wide array.
+    ids = narrow.astype(np.int64)
+    labels = (window.join("labels", places) if "labels" in window.names else narrow).astype(np.int64)
     if "loss_mask" in window.names:
-        labels[~joined("loss_mask")] = IGNORE
+        np.copyto(labels, IGNORE, where=~window.join("loss_mask", places))
     labels[starts] = IGNORE
     positions = starts.repeat(lengths)
-    np.subtract(_counting(len(ids)), positions, out=positions)
+    np.subtract(_counting(1 << len(ids).bit_length())[: len(ids)], positions, out=positions)
     documents = window.slots[spans.start : spans.stop].repeat(lengths)
     arrays = {"input_ids": ids, "labels": labels, "position_ids": positions, "document_ids": documents}
     for name in extras:
-        arrays[name] = joined(name).astype(np.int64)
+        arrays[name] = window.join(name, places).astype(np.int64)
     return arrays
 
 
-@functools.lru_cache(maxsize=4)
+@functools.lru_cache(maxsize=32)
 def _counting(size: int) -> Array:
     return np.arange(size)

@@ -30,13 +30,18 @@ class Window:
         self.names = {name for chunk in chunks for name in chunk.tokens}
         self.row_tokens = self.span_tokens[rows.offsets]
         self.row_targets = offsets_of(self._targets())[rows.offsets]
-        self._columns: dict[str, list[Array]] = {}
+        self._columns: dict[str, tuple[list[Any], np.dtype[Any] | None]] = {}
 
-    def column(self, name: str) -> list[Array]:
-        """One per-token array of every chunk."""
+    def join(self, name: str, places: list[list[int]]) -> Array:
+        """One per-token array of some spans, end to end. Read-only."""
         if name not in self._columns:
-            self._columns[name] = [column_of(chunk.tokens, name) for chunk in self.chunks]
-        return self._columns[name]
+            arrays = [column_of(chunk.tokens, name) for chunk in self.chunks]
+            alike = all(array.dtype == arrays[0].dtype and array.flags.c_contiguous for array in arrays)
+            self._columns[name] = ([array.data for array in arrays], arrays[0].dtype) if alike else (arrays, None)
+        columns, dtype = self._columns[name]
+        pieces = [columns[chunk][start:stop] for chunk, start, stop in places]
+        # Joining bytes costs half as much per piece.
+        return np.concatenate(pieces) if dtype is None else np.frombuffer(b"".join(pieces), dtype)
 
     def attachments(self, span: int) -> dict[str, Any]:
         attachments = self.chunks[self.places[span, 0]].attachments

@@ -84,9 +84,9 @@ class Cache:
                 return encode()
             if held is None:
                 return None
-            if (found := self._read(path, key, tokens)) is not None:  # published since the first look
-                return found
-            if path.exists() and self._read(path, key, tokens) is None:
+            if path.exists():
+                if (found := self._read(path, key, tokens)) is not None:  # published since the first look
+                    return found
                 warn(f"The cached chunk {printable(str(path))} is damaged, and is being encoded again.")
             documents = encode()
             data = serialize(key.name, key.file, documents)

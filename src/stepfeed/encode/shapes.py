@@ -32,6 +32,13 @@ _MEDIA = ("images", "image", "videos", "video", "audios", "audio")
 _FIELDS = {name: None for shape in SHAPES.values() for name in shape.needs + shape.takes}
 
 
+class _Match(NamedTuple):
+    shape: str
+    names: list[tuple[str, str]]
+    """Ours, and the record's."""
+    media: list[str]
+
+
 class Recogniser:
     def __init__(self, format: str | None, fields: Mapping[str, str] | None) -> None:
         if not isinstance(fields or {}, Mapping) or not all(isinstance(name, str) for name in (fields or {}).values()):
@@ -50,7 +57,7 @@ class Recogniser:
             among = "any one shape" if format is None else f"format={format!r}"
             raise ConfigError(f"The fields {list(self._renamed)} do not belong to {among}. {_known(SHAPES, {})}")
         self._chosen = format is not None or bool(fields)
-        self._seen: dict[tuple[str, ...], tuple[str, list[tuple[str, str]]]] = {}
+        self._seen: dict[tuple[str, ...], _Match] = {}
 
     def recognise(self, record: Record) -> tuple[str, dict[str, Any]]:
         """The shape, and the record's fields under our names. A null field counts as absent."""
@@ -61,15 +68,13 @@ class Recogniser:
             match = self._match(keys)
             if len(self._seen) < 1000:
                 self._seen[keys] = match
-        shape, names = match
-        fields = {ours: record[theirs] for ours, theirs in names}
-        media = [] if fields.keys().isdisjoint(_MEDIA) else [fields.pop(key) for key in _MEDIA if key in fields]
-        if any(value not in ([], "") for value in media):
+        shape, names, media = match
+        if media and any(record[key] not in ([], "") for key in media):
             raise BadRecord(
                 "the record has images, video or audio, which are not supported yet. "
                 f"To train on its text alone, set format={shape!r} on the source."
             )
-        return shape, fields
+        return shape, {ours: record[theirs] for ours, theirs in names}
 
     def needed(self, names: Sequence[str]) -> list[str]:
         """Which of a table's columns can matter to a record, whichever of them are null in it."""
@@ -90,7 +95,7 @@ class Recogniser:
                 found[ours] = theirs[0]
         return found if set(shape.needs) <= set(found) else {}
 
-    def _match(self, keys: tuple[str, ...]) -> tuple[str, list[tuple[str, str]]]:
+    def _match(self, keys: tuple[str, ...]) -> _Match:
         if not self._chosen and any(set(pair) <= set(keys) for pair in _PREFERENCES):
             raise BadRecord(
                 "the record is a preference pair, and those are not supported yet. To fine-tune on the preferred "
@@ -98,9 +103,8 @@ class Recogniser:
             )
         for name, shape in self._shapes.items():
             if found := self._found(shape, keys):
-                if not self._chosen and name not in ("text", "tokens"):
-                    return name, [*found.items(), *((key, key) for key in keys if key in _MEDIA)]
-                return name, list(found.items())
+                is_chat = not self._chosen and name not in ("text", "tokens")
+                return _Match(name, list(found.items()), [key for key in keys if is_chat and key in _MEDIA])
         raise BadRecord(
             f"the record has the fields {brief(list(keys), 300)}, leaving out null ones, and these fit no shape. "
             f"{_known(self._shapes, self._renamed)} "

@@ -39,7 +39,8 @@ def build_model(settings: Settings, tokenizer: Tokenizer | None) -> tuple[Any, d
         "lora": settings.lora,
     }
     if settings.gradient_checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+        enable({"use_reentrant": False})
     if settings.lora is not None:
         model = _with_lora(model, settings.lora)
     if not settings.dropout:

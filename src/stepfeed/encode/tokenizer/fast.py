@@ -1,5 +1,6 @@
 """The `fastokens` back end: some fifty times faster than `tokenizers`, but without offsets."""
 
+import os
 import unicodedata
 from collections.abc import Callable
 
@@ -22,6 +23,8 @@ class Fast:
             return None
 
     def __init__(self, definition: Definition, exact: Callable[[], Backend]) -> None:
+        # Chunks are already encoded in parallel. The library's own threads would only spin beside ours, on every rank.
+        os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
         import fastokens
 
         self._exact = exact

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -38,14 +39,18 @@ class Pretrained:
         try:
             for file in _FILES:
                 path = hub.try_to_load_from_cache(name, file, revision=revision)
-                if path is None:
+                if path is None and not (paths and _absence(paths[0].parent, file).exists()):
                     try:
                         path = hub.hf_hub_download(name, file, revision=revision)
                     except hub.errors.RemoteEntryNotFoundError:
                         continue
-                    except hub.errors.LocalEntryNotFoundError:  # offline: make do with what is there
+                    except hub.errors.LocalEntryNotFoundError as error:  # offline: make do with what is there
                         if file in _FILES[:2]:
                             raise
+                        if paths and getattr(getattr(error.__cause__, "response", None), "status_code", 0) == 404:
+                            with suppress(OSError):
+                                _absence(paths[0].parent, file).parent.mkdir(parents=True, exist_ok=True)
+                                _absence(paths[0].parent, file).touch()
                 if isinstance(path, str):
                     paths.append(Path(path))
                     revision = paths[0].parent.name
@@ -125,6 +130,11 @@ class Pretrained:
             return dict(json.loads(self.files.get(name, b"{}")))
         except (ValueError, TypeError) as error:
             raise ConfigError(f"{name} of {printable(self.name)} is broken ({error}). Download it again.") from error
+
+
+def _absence(snapshot: Path, file: str) -> Path:
+    """The Hub's client does not remember a mirror's bare 404, so every rank would ask again at each start."""
+    return snapshot.parent.parent / ".no_exist" / snapshot.name / f"stepfeed-{file}"
 
 
 def is_hub_name(name: str) -> bool:

@@ -74,8 +74,8 @@ def read_line(stream: io.BufferedReader) -> bytes:
 
 
 def _parsed(data: bytes, first: int, parse: Parse) -> Records:
-    for line, text in enumerate(data.split(b"\n"), first):
-        if text and (record := parse(text)) is not None:
+    for line, text in enumerate(io.BytesIO(data), first):  # finds the ends several times as fast as `split`
+        if (record := parse(text)) is not None:
             yield line, record
 
 

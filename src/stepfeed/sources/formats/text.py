@@ -45,7 +45,7 @@ class Paragraphs(Text):
 
 
 def parse_line(data: bytes) -> Record | BadRecord | None:
-    return parse_text(data.removesuffix(b"\r"))
+    return parse_text(data.removesuffix(b"\n").removesuffix(b"\r"))
 
 
 def _parsed(texts: list[tuple[int, bytearray]], ending: bytes = b"") -> Records:
