@@ -13,7 +13,11 @@ SMALL = {
     ),
     **dict.fromkeys(("num_hidden_layers", "num_attention_heads", "num_key_value_heads", "num_experts_per_tok"), 2),
     **dict.fromkeys(("num_local_experts", "num_experts", "linear_num_key_heads", "linear_num_value_heads"), 4),
-    "vocab_size": 128, "head_dim": 16, "rotary_dim": 8, "pad_token_id": 0, "initializer_range": 0.2,
+    "vocab_size": 128,
+    "head_dim": 16,
+    "rotary_dim": 8,
+    "pad_token_id": 0,
+    "initializer_range": 0.2,
 }
 
 

@@ -15,6 +15,7 @@ _ROLES = {
     **dict.fromkeys(("function", "observation", "function_response", "tool_response"), "tool"),
     "human": "user",
 }
+_COMMON_ROLES = ("user", "assistant", "system")
 
 
 class Call(NamedTuple):
@@ -39,8 +40,11 @@ class Message:
         return self.content if isinstance(self.content, list) else [self.content or ""]
 
     @property
-    def is_plain(self) -> bool:
-        return isinstance(self.content, str) and not (self.reasoning or self.calls or self.extra)
+    def plain_text(self) -> str:
+        """Empty unless the message is one text, and nothing else."""
+        return (
+            self.content if isinstance(self.content, str) and not (self.reasoning or self.calls or self.extra) else ""
+        )
 
 
 class Conversation(NamedTuple):
@@ -98,6 +102,8 @@ def _messages(name: str, value: object) -> list[Message]:
 
 
 def _message(given: dict[str, Any]) -> Message:
+    if len(given) == 2 and given.get("role") in _COMMON_ROLES and isinstance(given.get("content"), str):
+        return Message(given["role"], given["content"])
     rest = {key: value for key, value in given.items() if value is not None}
     written = rest.pop("role" if "role" in rest else "from", None)
     if not isinstance(written, str) or (role := _ROLES.get(written.lower())) is None:

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ def sentinel_tool(name: str) -> Spelled:
     return {"type": "function", "function": {"name": name, "description": "B", "parameters": parameters}}
 
 
+SENTINELS = re.compile(r"Zq\d+xKv")
 _SHOWN, _OTHER = sentinel(0), sentinel(1)
 _SHORT_ID, _LONG_ID = "a1b2c3d4e", "call_0123456789abcdef"
 

@@ -1,5 +1,6 @@
 """Shares a conversation's turns out among documents, so that each is trained once."""
 
+import functools
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -7,8 +8,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from stepfeed.encode.chat.conversation import Conversation, Message
+from stepfeed.encode.chat.dialect import sentinel
 from stepfeed.encode.chat.losses import REASONING, TEXT_BESIDE_CALL, Losses, dropped, is_whole
 from stepfeed.encode.chat.rewritten import place_in
+from stepfeed.encode.chat.stencil import Stencil
 from stepfeed.encode.chat.template import Refused, Spelled, Template
 from stepfeed.encode.chat.turns import Turns
 from stepfeed.encode.drafts import Text
@@ -37,6 +40,7 @@ class Drafter:
         self._turns = Turns(template, eos)
         self._losses = Losses(template, self._turns.dialect)
         self._render, self._train_on, self._split_turns = template.render, train_on, split_turns
+        self._stencils = functools.lru_cache(maxsize=1024)(self._stencil)
         self._closer = "" if self._turns.frame.ending else eos
         if not (self._turns.frame.ending or eos):
             raise ConfigError(
@@ -47,10 +51,33 @@ class Drafter:
     def drafts(self, conversation: Conversation, counts: Counter[str]) -> list[Text]:
         messages = conversation.messages
         chat = _Chat(messages, self._turns.dialect.spell(messages), conversation.tools or self._turns.template.tools)
+        texts = [text for message in messages if (text := message.plain_text)]
+        if len(texts) == len(messages) and not chat.tools:
+            outline = tuple([(message.role, message.weight) for message in messages])
+            if stencil := self._stencils(outline, conversation.prompt):
+                with suppress(Refused):
+                    whole = self._render(chat.spelled)
+                    if draft := stencil.fill(texts, whole) or stencil.fill(list(map(str.strip, texts)), whole):
+                        return [draft]
+        return self._drafts(chat, conversation.prompt, counts)
+
+    def _stencil(self, outline: tuple[tuple[str, int], ...], prompt: int) -> Stencil | None:
+        messages = [Message(role, sentinel(number), weight=weight) for number, (role, weight) in enumerate(outline)]
+        chat, counts = _Chat(messages, self._turns.dialect.spell(messages), None), Counter[str]()
+        try:
+            draft, *others = self._drafts(chat, prompt, counts)
+            if others or counts.total() or draft.text != self._render(chat.spelled) or self._train_on == "all":
+                return None
+        except BadRecord:
+            return None
+        return Stencil.of(draft, len(messages), self._turns.frame.after_user)
+
+    def _drafts(self, chat: _Chat, prompt: int, counts: Counter[str]) -> list[Text]:
+        messages = chat.messages
         answers = [number for number, message in enumerate(messages) if message.role == "assistant"]
         if self._train_on == "all":
             return [self._everything(chat, answers, counts)]
-        trained = [number for number in answers if messages[number].weight and number >= conversation.prompt]
+        trained = [number for number in answers if messages[number].weight and number >= prompt]
         trained = trained[-1:] if self._train_on == "last" else trained
         if not any(any(messages[n].texts) or messages[n].calls or messages[n].reasoning for n in trained):
             why = "are empty or have weight 0" if answers else "are missing"

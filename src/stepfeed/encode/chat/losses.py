@@ -7,11 +7,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from stepfeed.encode.chat.conversation import Call, Message
-from stepfeed.encode.chat.dialect import Dialect, sentinel, sentinel_tool
+from stepfeed.encode.chat.dialect import SENTINELS, Dialect, sentinel, sentinel_tool
 from stepfeed.encode.chat.template import Template
 from stepfeed.errors import BadRecord
 
-_SENTINELS = re.compile(sentinel(0).replace("0", r"\d+"))
 _WORDS = re.compile(r"</?think>|(\w+)")
 REASONING, TEXT_BESIDE_CALL = "the reasoning", "the text beside the tool call"
 
@@ -64,7 +63,7 @@ def _missing(
         reasoning = piece(number, REASONING) if outline.reasoning else ""
         messages.append(Message(outline.role, texts if outline.listed else texts[0], reasoning, calls))
     listed = [sentinel_tool(piece(-1, "the list of tools")) for _ in range(tools)]
-    shown = set(_SENTINELS.findall(template.render(dialect.spell(messages), listed or None)))
+    shown = set(SENTINELS.findall(template.render(dialect.spell(messages), listed or None)))
     return [place for word, place in pieces.items() if word not in shown]
 
 

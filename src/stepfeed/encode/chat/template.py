@@ -9,6 +9,7 @@ import jinja2
 import jinja2.ext
 import jinja2.nodes
 import jinja2.parser
+import jinja2.runtime
 import jinja2.sandbox
 
 from stepfeed.errors import BadRecord, ConfigError, brief
@@ -17,6 +18,7 @@ Spelled: TypeAlias = dict[str, Any]
 """A message or a tool as the template gets it."""
 
 _DATE = "2025-01-01"
+_OF_DICT, _OF_LOOP = frozenset(dir(dict)), frozenset(("first", "last", "index", "index0", "length"))
 
 
 class Refused(BadRecord):
@@ -33,11 +35,20 @@ class _Generation(jinja2.ext.Extension):
         return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
 
 
+class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    """The checks on `message.role` and `loop.first` would take half of a rendering, and can only pass."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) is dict and attribute not in _OF_DICT:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) is jinja2.runtime.LoopContext and attribute in _OF_LOOP:
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
+
+
 class Template:
     def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
-        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
-        )
+        environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols])
         environment.filters["tojson"] = _to_json
         del environment.filters["random"], environment.globals["lipsum"]  # a batch is a pure function
         try:
@@ -53,10 +64,13 @@ class Template:
 
     def render(self, messages: Sequence[Spelled], tools: Sequence[Spelled] | None = None, prompt: bool = False) -> str:
         """`prompt` adds the generation prompt."""
+        template = self._template
         given = {**self._variables, "messages": messages, "tools": tools, "add_generation_prompt": prompt}
         try:
             # `Template.render` would copy the globals through a ChainMap, which takes longer than a short chat.
-            return "".join(self._template.root_render_func(self._template.new_context(given, shared=True)))
+            return "".join(
+                template.root_render_func(jinja2.runtime.Context(template.environment, given, None, template.blocks))
+            )
         except Exception as error:  # a template can raise anything
             raise Refused(
                 f"the chat template refuses the conversation: {brief(str(error), 300)}. "

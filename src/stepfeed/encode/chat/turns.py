@@ -1,6 +1,5 @@
 """Finds each turn's target by comparing renderings: the target is what the answer adds to its prompt."""
 
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -12,7 +11,6 @@ from stepfeed.encode.chat.template import Refused, Spelled, Template
 from stepfeed.errors import BadRecord
 
 _SENTINEL = sentinel(0)
-_MOST_PATTERNS = 256
 
 
 class Turn(NamedTuple):
@@ -28,7 +26,6 @@ class Turns:
         self.template, self.dialect = template, Dialect(template)
         self.frame = probe(template, self.dialect, eos)
         self._user, self._answer = self.dialect.spell([Message("user", "A"), Message("assistant", _SENTINEL)])
-        self._patterns: dict[tuple[str, ...], tuple[list[str], int] | None] = {}
 
     def last(self, spelled: Sequence[Spelled], tools: Sequence[Spelled] | None) -> Turn:
         """The turn that the messages end in."""
@@ -50,15 +47,12 @@ class Turns:
         for last, message in enumerate(messages):
             if message.role != "assistant":
                 continue
-            before = messages[first - 1] if first else None
-            added = None if tools and not first else self._filled(before, messages[first : last + 1])
+            try:
+                added = self._added(spelled, first, last, tools)
+            except BadRecord:
+                return None
             if added is None or not whole.startswith(added.text, at):
-                try:
-                    added = self._added(spelled, first, last, tools)
-                except BadRecord:
-                    return None
-                if added is None or not whole.startswith(added.text, at):
-                    return None
+                return None
             places[last] = at + added.start, at + added.stop
             at, first = at + added.stop, last + 1
         return places if first < len(messages) or at == self._stop(whole) else None
@@ -74,40 +68,6 @@ class Turns:
         if turn.start < size or not turn.text.startswith(known[:size]):
             return None
         return Turn(turn.text[size : turn.stop], turn.start - size, turn.stop - size)
-
-    def _filled(self, before: Message | None, exchange: Sequence[Message]) -> Turn | None:
-        """A guess at `_added` for plain messages, without rendering: their texts, put in the places of sentinels."""
-        if not all(message.is_plain for message in exchange) or (before and not before.is_plain):
-            return None
-        roles = ("assistant",) * bool(before) + tuple(message.role for message in exchange)
-        key = (str(bool(before)), *roles)
-        if key not in self._patterns:
-            if len(self._patterns) >= _MOST_PATTERNS:
-                return None
-            self._patterns[key] = self._pattern(roles, bool(before))
-        if (pattern := self._patterns[key]) is None:
-            return None
-        gaps, opening = pattern
-        head = "".join([f"{gap}{message.content}" for gap, message in zip(gaps, exchange[:-1], strict=False)])
-        answer, prompt = f"{gaps[-2]}{exchange[-1].content}", self.frame.after_user
-        if len(prompt) > opening and answer.startswith(prompt):  # the answer spells the prompt's own `<think>`
-            return None
-        text = head + answer + gaps[-1]
-        return Turn(text, len(head) + opening, len(text))
-
-    def _pattern(self, roles: Sequence[str], continues: bool) -> tuple[list[str], int] | None:
-        """The text around the sentinels, and where the target starts in the gap before the last."""
-        spelled = self.dialect.spell([Message(role, sentinel(number)) for number, role in enumerate(roles)])
-        try:
-            added = self._added(spelled, int(continues), len(roles) - 1, None)
-        except BadRecord:
-            return None
-        expected = [sentinel(number) for number in range(continues, len(roles))]
-        pieces = re.split(f"({'|'.join(expected)})", added.text if added else "")
-        if added is None or pieces[1::2] != expected:
-            return None
-        opening = added.start - sum(map(len, pieces[:-3]))
-        return (pieces[::2], opening) if 0 <= opening <= len(pieces[-3]) else None
 
     def _start(self, text: str, history: Sequence[Spelled], tools: Sequence[Spelled] | None) -> int:
         if self.frame.prompt is not None:
