@@ -4,7 +4,7 @@ import itertools
 import json
 
 import numpy as np
-from harness import CORES, ROWS, SEQ_LEN, SMOL, Watch, compare, feed_class, main, once, records_of
+from harness import CORES, ROWS, SEQ_LEN, SMOL, Watch, auto_tokenizer, compare, feed_class, main, once, records_of
 
 ROW = 4096
 
@@ -38,14 +38,8 @@ def packing(files, scratch):
     compare({"stepfeed": (stepfeed_packing,), "TRL, best fit": (trl_packing,)})
 
 
-def _import_transformers():
-    from transformers import AutoTokenizer, GPT2Tokenizer  # noqa: F401
-
-    return AutoTokenizer
-
-
 def stepfeed_chats(path, seq_len=SEQ_LEN):
-    _import_transformers()
+    auto_tokenizer()
     Feed, watch = feed_class(), Watch()
     for _ in (feed := Feed(path, tokenizer=SMOL, seq_len=seq_len, batch_size=ROWS)):
         pass
@@ -56,7 +50,7 @@ def datasets_chats(path, processes):
     """Only the ids: no masks, no packing and no batches."""
     import datasets
 
-    auto, watch = _import_transformers(), Watch()
+    auto, watch = auto_tokenizer(), Watch()
     tokenizer, raw = auto.from_pretrained(SMOL), datasets.Dataset.from_json(path)
 
     def encode(records):

@@ -1,6 +1,7 @@
 """The same corpus in each format: cold speed, memory for one huge file, and how sorted shards mix."""
 
 import csv
+import functools
 import gzip
 import itertools
 import json
@@ -30,7 +31,7 @@ def write(path, texts):
             while group := list(itertools.islice(texts, 25_000 if kind == "parquet" else 1000)):
                 writer.write_table(pa.table({"text": group}, schema))
         return
-    opener = {"jsonl.zst": zstd.open, "jsonl.gz": lambda *given, **named: gzip.open(*given, 1, **named)}.get(kind, open)
+    opener = {"jsonl.zst": zstd.open, "jsonl.gz": functools.partial(gzip.open, compresslevel=1)}.get(kind, open)
     with opener(path, "wt", encoding="utf-8", newline="") as stream:
         if kind == "csv":
             csv.writer(stream).writerows(itertools.chain([["text"]], ([text] for text in texts)))

@@ -111,6 +111,13 @@ def feed_class():
     return Feed
 
 
+def auto_tokenizer():
+    """Likewise."""
+    from transformers import AutoTokenizer, GPT2Config, GPT2Tokenizer, LlamaConfig  # noqa: F401
+
+    return AutoTokenizer
+
+
 def records_of(files):
     for file in files:
         with open(file) as lines:

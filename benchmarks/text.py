@@ -8,10 +8,12 @@ import os
 from pathlib import Path
 
 import numpy as np
-from harness import CORES, GPT2, ROWS, SEQ_LEN, SMOL, Watch, compare, feed_class, main, once, repeated
+from harness import CORES, GPT2, ROWS, SEQ_LEN, SMOL, Watch, auto_tokenizer, compare, feed_class, main, once, repeated
 
 
 def stepfeed_pass(sources, tokenizer, cache=None, epochs=1):
+    if tokenizer == SMOL:
+        auto_tokenizer()
     Feed, watch = feed_class(), Watch()
     feed = Feed(sources, tokenizer=tokenizer, seq_len=SEQ_LEN, batch_size=ROWS, cache_dir=cache, epochs=epochs)
     for _ in feed:
@@ -22,9 +24,8 @@ def stepfeed_pass(sources, tokenizer, cache=None, epochs=1):
 def _row_maker(name, fast):
     """Tokenizes and packs a batch of texts in one call, with no Python object per token."""
     import fastokens
-    from transformers import AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(name)
+    tokenizer = auto_tokenizer().from_pretrained(name)
     backend, eos = tokenizer.backend_tokenizer, tokenizer.eos_token_id
     quick = fastokens.Tokenizer.from_json_str(backend.to_str()) if fast else None
 
@@ -42,8 +43,8 @@ def _row_maker(name, fast):
 def _import_peers():
     import datasets
     import torch  # noqa: F401
-    from transformers import AutoTokenizer, GPT2Tokenizer  # noqa: F401
 
+    auto_tokenizer()
     datasets.disable_progress_bars()
     return datasets
 
@@ -151,7 +152,7 @@ def convert(files, cache, folder):
 
 
 def warm(files, scratch):
-    """four passes over tokens on disk; stepfeed gives four arrays and packs each pass anew, the others give input_ids"""
+    """four passes over tokens on disk; stepfeed packs each anew and gives four arrays, the others input_ids alone"""
     once(convert, files, scratch / "cache", scratch)
     contenders = {
         "stepfeed": (stepfeed_pass, files, GPT2, scratch / "cache", 4),

@@ -76,7 +76,11 @@ def test_close_ends_the_threads_and_the_feed_can_go_on(tmp_path):
 
 def test_a_forgotten_feed_never_blocks_the_exit(tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", numbered(lengths_of(500), pad=2000))
-    code = "import sys, stepfeed; f = stepfeed.Feed(sys.argv[1], seq_len=8, batch_size=2, epochs=float('inf'), tensors='numpy'); next(i := iter(f))"  # fmt: skip # noqa: E501
+    code = (
+        "import sys, stepfeed; "
+        "feed = stepfeed.Feed(sys.argv[1], seq_len=8, batch_size=2, epochs=float('inf'), tensors='numpy'); "
+        "next(batches := iter(feed))"
+    )
     done = subprocess.run([sys.executable, "-c", code, path], capture_output=True, timeout=120)
     assert (done.returncode, done.stderr) == (0, b"")
 

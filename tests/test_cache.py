@@ -94,7 +94,8 @@ import sys, time, stepfeed
 def slow(record):
     time.sleep(0.004)
     return record
-feed = stepfeed.Feed(stepfeed.Source(sys.argv[1], transform=slow, version="1"), seq_len=32, batch_size=4, tensors="numpy")
+source = stepfeed.Source(sys.argv[1], transform=slow, version="1")
+feed = stepfeed.Feed(source, seq_len=32, batch_size=4, tensors="numpy")
 list(feed)
 print(feed.stats()["encoded_chunks"])
 """

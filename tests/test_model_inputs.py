@@ -59,7 +59,10 @@ def test_logits_and_loss_are_those_of_each_document_alone(path, kind, attention,
 
 @pytest.mark.parametrize(
     "kind",
-    "mistral mixtral qwen2 qwen3 qwen3_moe gemma gemma2 gemma3_text phi phi3 gpt_neox gptj opt olmo2 granite starcoder2".split(),  # noqa: SIM905
+    [
+        *("mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma", "gemma2", "gemma3_text"),
+        *("phi", "phi3", "gpt_neox", "gptj", "opt", "olmo2", "granite", "starcoder2"),
+    ],
 )
 def test_other_architectures_match(path, kind):
     assert assert_as_alone(tiny_model(kind), Feed(path, seq_len=24, batch_size=4)) > 0

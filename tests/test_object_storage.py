@@ -128,7 +128,8 @@ def test_a_cache_on_object_storage_serves_a_machine_that_encodes_nothing(local, 
 
     monkeypatch.setenv("STEPFEED_CACHE", str(tmp_path / "second machine"))
     assert run(feed_of(url, cache_dir=shared, prepared_only=True)) == expected
-    assert len(chunk_files(tmp_path / "second machine")) == len(objects := store.find(shared)) > 4
+    objects = store.find(shared)
+    assert len(chunk_files(tmp_path / "second machine")) == len(objects) > 4
 
     monkeypatch.setenv("STEPFEED_CACHE", str(tmp_path / "third machine"))
     store.pipe_file(objects[0], store.cat_file(objects[0])[:-8])

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from stepfeed import ConfigError, StepfeedWarning
 
-PIECES = [*" \n\t0123456789.'", "  ", "'s", "'LL", "é", "e\u0301", "ß", "数", "٣", "½", "²", "😀", "\u200d", "\xa0", "a", "The", "\r\n", "\0"]  # fmt: skip
+PIECES = [*" \n\t\0\xa0\u200d0123456789.'aéß数٣½²😀", "  ", "'s", "'LL", "e\u0301", "The", "\r\n"]
 
 
 def awkward_texts():
@@ -46,13 +46,13 @@ def test_a_fast_back_end_that_disagrees_is_not_used(tmp_path, oracle, monkeypatc
     real = fastokens.Tokenizer
 
     class Faulty:
-        @staticmethod
-        def from_json_str(text):
-            faulty = Faulty()
-            faulty.encode_batch_flat = lambda batch, right=real.from_json_str(text): right.encode_batch_flat(
-                [one.replace("quokka", "quoka") for one in batch]
-            )
-            return faulty
+        from_json_str = classmethod(lambda cls, text: cls(text))
+
+        def __init__(self, text):
+            self.right = real.from_json_str(text)
+
+        def encode_batch_flat(self, batch):
+            return self.right.encode_batch_flat([one.replace("quokka", "quoka") for one in batch])
 
     monkeypatch.setattr(fastokens, "Tokenizer", Faulty)
     unseen = AutoTokenizer.from_pretrained(oracle.name_or_path)

@@ -129,7 +129,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from stepfeed import Feed
 dist.init_process_group("gloo")
 mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
-feeds = [Feed(sys.argv[1], seq_len=8, batch_size=4, data_parallel=given) for given in (mesh["dp"], mesh.get_group("dp"), None)]
+groups = mesh["dp"], mesh.get_group("dp"), None
+feeds = [Feed(sys.argv[1], seq_len=8, batch_size=4, data_parallel=group) for group in groups]
 print(json.dumps([feed[3]["input_ids"].tolist() for feed in feeds]))
 dist.barrier()
 dist.destroy_process_group()
