@@ -21,26 +21,6 @@ CHATML = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 WORDS = [*"the a of feed step row token pack rank chunk window naïve 数据 2026 3.14 it's, end.".split(), '"so"', "\n"]
-    "the",
-    "a",
-    "of",
-    "feed",
-    "step",
-    "row",
-    "token",
-    "pack",
-    "rank",
-    "chunk",
-    "window",
-    "naïve",
-    "数据",
-    "2026",
-    "3.14",
-    "it's,",
-    "end.",
-    '"so"',
-    "\n",
-]
 
 
 def feed_of(sources, **options):
