@@ -20,7 +20,7 @@ CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-WORDS = [*"the a of feed step row token pack rank chunk window naïve 数据 2026 3.14 it's, end.".split(), '"so"', "\n"]
+WORDS = 'the|a|of|feed|step|row|token|pack|rank|chunk|window|naïve|数据|2026|3.14|it\'s,|end.|"so"|\n'.split("|")
 
 
 def feed_of(sources, **options):

@@ -26,6 +26,7 @@ else:
     from backports import zstd
 
 RECORDS = [{"id": n, "text": text + '; a,b\t"c" \\ ]}' * (n % 3)} for n, text in enumerate(texts(1500, words=80))]
+QUOTE = '"'
 COMPRESSORS = {"gz": gzip.compress, "zst": zstd.compress, "bz2": bz2.compress, "xz": lzma.compress}
 
 
@@ -33,8 +34,8 @@ def jsonl(records=RECORDS):
     return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
 
 
-def table(delimiter, header=("id", "text"), ending="\n"):
-    csv.writer(stream := io.StringIO(), delimiter=delimiter, lineterminator=ending).writerows(
+def table(delimiter, header=("id", "text"), ending="\n", **options):
+    csv.writer(stream := io.StringIO(), delimiter=delimiter, lineterminator=ending, **options).writerows(
         [header, *map(dict.values, RECORDS)]
     )
     return stream.getvalue()
@@ -78,6 +79,10 @@ FILES = {
     "indented objects.json": "\n".join(json.dumps(record, indent=2) for record in RECORDS).encode(),
     "crlf.jsonl": jsonl().replace("\n", "\r\n").encode(),
     "crlf.csv": table(",", ending="\r\n").encode(),
+    "mac.csv": table(",", ending="\r", quoting=csv.QUOTE_ALL).encode(),
+    "spaced.csv": "".join(
+        f'{n}, "{text.replace(QUOTE, 2 * QUOTE)}"\n' for n, text in [("id", "text"), *map(dict.values, RECORDS)]
+    ).encode(),
     "nan.jsonl": jsonl([record | {"score": float("nan")} for record in RECORDS]).encode(),
     "nan.json": json.dumps([record | {"score": float("nan")} for record in RECORDS]).encode(),
     "UPPER.JSONL": jsonl([{"Text": record["text"]} for record in RECORDS]).encode(),

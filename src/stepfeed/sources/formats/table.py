@@ -3,9 +3,10 @@
 import codecs
 import csv
 import functools
+import io
 import re
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from stepfeed.errors import BadRecord, DataError, brief
 from stepfeed.sources.decoding import Content
@@ -16,12 +17,13 @@ from stepfeed.sources.records import MOST_BYTES, TOO_LARGE, Record
 _DELIMITERS = ",\t;|"
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _HINT = re.compile(r'"?sep=(.)"?\s*')  # Excel's own first line
+_BARE_CR = re.compile(rb"\s*[^\r\n]+\r+[^\r\n]")  # how Excel's "Macintosh" formats end the header
 
 
 def header_cells(content: Content) -> list[str]:
     """The first line that is not blank, cut at its commonest delimiter."""
-    line = content.head.decode(errors="replace").lstrip("\r\n").partition("\n")[0]
-    return [cell.strip(' "\r') for cell in line.split(max(_DELIMITERS, key=line.count))]
+    line = re.split("[\r\n]", content.head.decode(errors="replace").lstrip("\r\n"), maxsplit=1)[0]
+    return [cell.strip(' "') for cell in line.split(max(_DELIMITERS, key=line.count))]
 
 
 class Table(Reader):
@@ -34,10 +36,13 @@ class Table(Reader):
 
     def pieces(self, start: int, stop: int, size: int) -> Iterator[Piece]:
         lines = _Lines(self._content)
-        names, delimiter = self._header(lines)
+        try:
+            names, delimiter, spaced = self._header(lines)
+        except csv.Error as error:
+            raise DataError(f"the header cannot be read ({error}). Mend it.", self.file.path, lines.number) from None
         rows: list[tuple[int, Record | BadRecord]] = []
         began = 0
-        for line, cells in _rows(lines, delimiter, len(names)):
+        for line, cells in _rows(lines, delimiter, spaced, len(names)):
             rows.append((line, cells if isinstance(cells, BadRecord) else dict(zip(names, cells, strict=False))))
             if lines.size - began >= size:
                 yield Piece(lines.size - began, functools.partial(iter, rows))
@@ -45,7 +50,8 @@ class Table(Reader):
         if rows:
             yield Piece(lines.size - began, functools.partial(iter, rows))
 
-    def _header(self, lines: "_Lines") -> tuple[Sequence[str], str]:
+    def _header(self, lines: "_Lines") -> tuple[Sequence[str], str, bool]:
+        """The names, the delimiter, and whether a space belongs to it."""
         first = next((line for line in lines if line.strip(f"{_DELIMITERS} \r\n")), "")
         if hint := _HINT.fullmatch(first):
             delimiter, first = hint[1], next(lines, "")
@@ -61,7 +67,7 @@ class Table(Reader):
             delimiter = max(self._delimiter + _DELIMITERS, key=first.count)
         if self._reading.columns:
             lines.unread(len(lines.taken) - 1)
-            return self._reading.columns, delimiter
+            return self._reading.columns, delimiter, False
         names = [name.strip() for name in next(csv.reader([first], delimiter=delimiter, skipinitialspace=True), [])]
         named = [name for name in names if name]
         if named and not self._reading.whole_records and not self._reading.needed(named):
@@ -75,16 +81,20 @@ class Table(Reader):
         for name in self._reading.needed(named):
             if named.count(name) > 1:
                 raise DataError(f"two columns are named {name!r}. Rename one.", self.file.path, lines.number)
-        return names, delimiter
+        return names, delimiter, 0 < first.count(delimiter) == first.count(f"{delimiter} ")
 
 
 class _Lines:
     """Lines that can be put back, for when a quote turns out to have been plain text."""
 
     def __init__(self, content: Content) -> None:
-        self._stream = content.open()
-        if self._stream.peek(3).startswith(codecs.BOM_UTF8):
-            self._stream.read(3)
+        stream = content.open()
+        if stream.peek(3).startswith(codecs.BOM_UTF8):
+            stream.read(3)
+        self._read: Callable[[], str] = lambda: read_line(stream).decode(errors="surrogateescape")
+        if _BARE_CR.match(content.head):
+            text = io.TextIOWrapper(stream, "utf-8", "surrogateescape", newline="\r")
+            self._read = functools.partial(text.readline, MOST_BYTES + 1)
         self._again: deque[str] = deque()
         self.taken: list[str] = []
         self.number = self.size = 0
@@ -93,7 +103,7 @@ class _Lines:
         return self
 
     def __next__(self) -> str:
-        line = self._again.popleft() if self._again else read_line(self._stream).decode(errors="surrogateescape")
+        line = self._again.popleft() if self._again else self._read()
         if line in ("", "\x1a"):
             raise StopIteration
         self.taken.append(line)
@@ -106,8 +116,8 @@ class _Lines:
             self.number, self.size = self.number - 1, self.size - len(line)
 
 
-def _rows(lines: _Lines, delimiter: str, width: int) -> Iterator[tuple[int, list[str] | BadRecord]]:
-    reader = csv.reader(lines, delimiter=delimiter, strict=True)
+def _rows(lines: _Lines, delimiter: str, spaced: bool, width: int) -> Iterator[tuple[int, list[str] | BadRecord]]:
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     while True:
         lines.taken.clear()
         line, fault = lines.number, None
