@@ -203,3 +203,9 @@ def test_a_source_that_cannot_be_trained_on_fails_at_once(tiny, record, message)
     for policy in ("raise", "skip"):
         with pytest.raises(DataError, match=message):
             feed_of([record] * 3, tokenizer=tiny, on_bad_record=policy)
+
+
+def test_prompt_and_completion_may_be_messages_as_json_text(tiny):
+    messages = chat("Hi", "Hello")["messages"]
+    cells = {"prompt": json.dumps(messages[:1]), "completion": json.dumps(messages[1:])}
+    assert documents([cells], tokenizer=tiny) == documents([{"messages": messages}], tokenizer=tiny)

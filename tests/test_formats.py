@@ -272,3 +272,12 @@ def test_an_array_of_objects_is_never_unpickled(tmp_path):
     np.save(tmp_path / "a.npy", np.array([[1], [2, 3]], object))
     with pytest.raises(DataError, match="whole numbers"):
         feed_of(tmp_path)
+
+
+def test_a_glob_says_which_folders_it_leaves_out(tmp_path):
+    (tmp_path / "en").mkdir()
+    write_jsonl(tmp_path / "a.jsonl", [{"input_ids": [1, 2]}])
+    write_jsonl(tmp_path / "en" / "b.jsonl", [{"input_ids": [3, 4]}])
+    with pytest.warns(StepfeedWarning, match="1 folder.*are not read"):
+        assert len(feed_of(tmp_path / "*").explain(0)) == 1
+    assert len(feed_of(tmp_path / "**").explain(0)) == 2

@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 from collections import Counter
 
@@ -180,6 +181,19 @@ def test_a_transform_filters_and_rewrites():
         assert (feed.stats()["filtered"], feed.stats()["records"]) == (50, 100)
     with pytest.raises(ConfigError, match="version"):
         Source(numbered([2]), transform=doubled_evens)
+
+
+def test_transforms_of_one_file_never_share_chunks():
+    def sevens(record):
+        return {"input_ids": np.full(3, 7)}
+
+    def nines(record):
+        return {"input_ids": [9, 9, 9]}
+
+    sources = [Source(numbered([2] * 9), transform=function, version="1") for function in (sevens, nines)]
+    assert [set(real_tokens(run(feed_of(source)))) for source in sources] == [{7}, {9}]
+    with pytest.raises(ConfigError, match="different transforms of the same version"):
+        feed_of([dataclasses.replace(source, weight=1) for source in sources])
 
 
 def test_a_failing_transform_is_never_a_bad_record():

@@ -245,7 +245,8 @@ def test_ctrl_c_saves_and_exits_and_a_second_run_in_the_folder_is_refused(recipe
 def test_export_brings_the_template_that_was_trained_with_and_the_processor(tmp_path, tiny, pretrained, output):
     recipe = recipe_in(tmp_path, tiny, model=str(pretrained), config=None)
     write_jsonl(tmp_path / "data.jsonl", [chat("Hi", "Hello")] * 99)
-    options = "--set", "data.role_markers=true"
+    write_jsonl(tmp_path / "text.jsonl", [{"text": "Plain text."}] * 999)
+    options = "--set", "data.sources=[{path: text.jsonl, weight: 1}, {path: data.jsonl, weight: 1, role_markers: true}]"
     invoke("train", recipe, *options, "--stop-at", 2), invoke("export", recipe, *options)
     ids = AutoTokenizer.from_pretrained(output / "model").apply_chat_template(chat("Hi", "Hello")["messages"])[
         "input_ids"

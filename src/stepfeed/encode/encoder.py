@@ -10,11 +10,12 @@ import numpy as np
 
 from stepfeed.documents import Documents, digest, offsets_of
 from stepfeed.encode.assemble import Group, assemble
+from stepfeed.encode.chat.conversation import is_listed
 from stepfeed.encode.chat.encoder import ChatEncoder
 from stepfeed.encode.chat.specials import refuse_marks
 from stepfeed.encode.drafts import Draft, Text, Tokens
 from stepfeed.encode.options import Encoding
-from stepfeed.encode.selection import TransformFailed, is_val, transformed
+from stepfeed.encode.selection import TransformFailed, is_val, name_of, transformed
 from stepfeed.encode.shapes import Recogniser, string
 from stepfeed.encode.text import TextEncoder
 from stepfeed.encode.token_ids import token_draft
@@ -54,7 +55,9 @@ class Encoder:
         }
         """Everything but the records that a document depends on, by the argument that sets it."""
         self.chat_templates = self._chats.templates if self._chats else {}
-        self.key = digest(ENCODING_VERSION, self.identity)
+        self.transform = options.transform
+        # Two transforms may well both be at version "1". A state leaves the name out, so that it can change.
+        self.key = digest(ENCODING_VERSION, self.identity, self.transform and name_of(self.transform))
         eos = self.identity["eos_token"]
         self.reading = Reading(options.format, options.columns, self._needed, options.transform is not None, eos)
         self.takes_ids_as_they_are = not (
@@ -191,7 +194,11 @@ _NO_TOKENIZER = 'The records are text, so the feed needs a tokenizer, such as to
 
 
 def _are_plain(fields: Mapping[str, Any]) -> bool:
-    return len(fields) == 2 and all(isinstance(value, str) for value in fields.values())
+    return (
+        len(fields) == 2
+        and all(isinstance(value, str) for value in fields.values())
+        and not is_listed(fields["prompt"])
+    )
 
 
 def _refuse_surrogates(text: str) -> None:

@@ -29,7 +29,13 @@ def transformed(transform: Callable[[Record], Record | None], record: Record, li
         raise TransformFailed(reason, line) from error
     if result is not None and not (isinstance(result, dict) and all(isinstance(name, str) for name in result)):
         raise TransformFailed(f"the transform returned {brief(result)}. Return a record, or None to drop it.", line)
-    return result
+    return result and {name: value.tolist() if hasattr(value, "tolist") else value for name, value in result.items()}
+
+
+def name_of(transform: object) -> str:
+    """Without its module, which is `__main__` in one program and not in another."""
+    function = getattr(transform, "func", transform)
+    return str(getattr(function, "__qualname__", type(function).__qualname__))
 
 
 def is_val(fields: Mapping[str, Any], fraction: float) -> bool:

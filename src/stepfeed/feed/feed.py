@@ -28,7 +28,7 @@ from stepfeed.feed.bad_records import Policy, SkippedRecord
 from stepfeed.feed.explain import Span, spans_of
 from stepfeed.feed.iteration import Iteration
 from stepfeed.feed.loader import Loaded
-from stepfeed.feed.pool import Defaults, Pool
+from stepfeed.feed.pool import Defaults, Pool, refuse_shared_versions
 from stepfeed.feed.ranks import coordinates, of_group
 from stepfeed.feed.resume import resume
 from stepfeed.feed.state import Origin, State, compact, parse_state
@@ -129,6 +129,7 @@ class Feed:
         loaded = None if tokenizer is None else load_tokenizer(tokenizer, eos_token, loading.cache.folder)
         groups = [named] if weights is None else [{name: source} for name, source in named.items()]
         self._pools = [Pool(group, files, loaded, Defaults(encoding, packing, too_long, skips)) for group in groups]
+        refuse_shared_versions(self._pools)
         packed = any(pool.packing != "none" for pool in self._pools)
         if multiple and packed:
             raise ConfigError('pad_to_multiple_of needs packing="none": packed rows are always seq_len wide.')

@@ -5,7 +5,7 @@ Sources without weights are one pool. In a mixture, each source is a pool of its
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -104,9 +104,9 @@ class Pool:
             options[name] = values[0] if same else list(zip(values, map(len, self._files), strict=True))
         return options
 
-    def chat_templates(self) -> dict[str, str]:
-        """The first source's, as transformers would take them."""
-        return self._encoders[0].chat_templates
+    def chat_templates(self) -> list[dict[str, str]]:
+        """Each source's, as transformers would take them."""
+        return [encoder.chat_templates for encoder in self._encoders]
 
     @contextmanager
     def _blaming(self, chunk: Chunk) -> Iterator[None]:
@@ -161,6 +161,21 @@ class Pool:
                     raise ConfigError(
                         f"{printable(file.path)} is in both source {first!r} and source {name!r}, so its records "
                         "would be trained on twice in each pass. List it once, or give each transform its own version."
+                    )
+
+
+def refuse_shared_versions(pools: Sequence[Pool]) -> None:
+    """Only its version tells what a transform makes of a file from what another does, in the cache and the state."""
+    seen: dict[tuple[str, object, str], tuple[str, object]] = {}
+    for pool in pools:
+        for name, files, encoder in zip(pool.names, pool._files, pool._encoders, strict=True):
+            identity = digest(encoder.identity)
+            for file in files if encoder.transform else ():
+                first, transform = seen.setdefault((file.path, file.modified, identity), (name, encoder.transform))
+                if transform != encoder.transform:
+                    raise ConfigError(
+                        f"Sources {first!r} and {name!r} read {printable(file.path)} through different transforms of "
+                        "the same version. Give each transform a version of its own."
                     )
 
 

@@ -117,6 +117,12 @@ def _local(path: str) -> tuple[list[str], str | None]:
     # A data file's suffix saves asking the file system about each of a million names.
     folders = {name for name in matches if not name.endswith((".jsonl", *COMPRESSED)) and os.path.isdir(name)}
     if len(folders) < len(matches):
+        entered = {os.path.dirname(name) for name in matches} if folders else set()
+        if unread := {name for name in folders if name.rstrip("/") not in entered}:
+            warn(
+                f"{printable(path)} matches files, so the {len(unread)} folder(s) that it also matches are not read, "
+                f"such as {printable(min(unread))}. To read them too, name the folder above, or use **."
+            )
         return [name for name in matches if name not in folders], "glob"
     return sorted({name for match in folders for name in _walk(match)}), "folder"
 

@@ -69,8 +69,13 @@ def _write_tokenizer(feed: Feed, folder: Path) -> None:
     pieces = [given] if given.suffix == ".model" and given.is_file() else []
     if given.is_dir() and not any(given.glob("tokenizer*.json")):
         pieces = list(given.glob("*.model"))
+    # Text beside chats has the stock template too, and never uses it.
+    stock = feed._tokenizer.chat_templates
+    templates = next((own for pool in feed._pools for own in pool.chat_templates() if own != stock), stock)
     if pieces:
         shutil.copyfile(pieces[0], folder / "tokenizer.model")
+        if "default" in templates:
+            (folder / "chat_template.jinja").write_text(templates["default"], "utf-8")
         return
     if given.is_file():
         tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(given), **named)
@@ -78,6 +83,6 @@ def _write_tokenizer(feed: Feed, folder: Path) -> None:
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             feed._arguments["tokenizer"], trust_remote_code=False, **named
         )
-    if templates := next(filter(None, (pool.chat_templates() for pool in feed._pools)), None):
+    if templates:
         tokenizer.chat_template = templates["default"] if list(templates) == ["default"] else templates
     tokenizer.save_pretrained(folder)

@@ -61,7 +61,9 @@ def read_conversation(shape: str, fields: Mapping[str, Any]) -> Conversation:
         messages = _messages(name, fields[name])
     elif shape == "prompt_completion":
         prompt, messages = (
-            [Message(role, fields[name])] if isinstance(fields[name], str) else _messages(name, fields[name])
+            [Message(role, fields[name])]
+            if isinstance(fields[name], str) and not is_listed(fields[name])
+            else _messages(name, fields[name])
             for name, role in (("prompt", "user"), ("completion", "assistant"))
         )
     elif shape == "alpaca":
@@ -75,6 +77,16 @@ def read_conversation(shape: str, fields: Mapping[str, Any]) -> Conversation:
             prompt.insert(0, system)
     tools = [tool for name in ("tools", "functions") if fields.get(name) for tool in _tools(name, fields[name])]
     return Conversation(prompt + messages, tools or None, len(prompt))
+
+
+def is_listed(text: str) -> bool:
+    """Whether it is messages as JSON, which is how a table's cell holds them."""
+    if not text.startswith("[") or '"role"' not in text:
+        return False
+    try:
+        return all("role" in item and "content" in item for item in _objects("messages", text, dict))
+    except BadRecord:
+        return False
 
 
 def _answer(fields: Mapping[str, Any], name: str) -> Message:
