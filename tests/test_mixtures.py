@@ -191,7 +191,7 @@ def test_transforms_of_one_file_never_share_chunks():
         return {"input_ids": [9, 9, 9]}
 
     sources = [Source(numbered([2] * 9), transform=function, version="1") for function in (sevens, nines)]
-    assert [set(real_tokens(run(feed_of(source)))) for source in sources] == [{7}, {9}]
+    assert [set(real_tokens(feed_of(source))) for source in sources] == [{7}, {9}]
     with pytest.raises(ConfigError, match="different transforms of the same version"):
         feed_of([dataclasses.replace(source, weight=1) for source in sources])
 
