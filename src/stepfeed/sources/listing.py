@@ -42,8 +42,8 @@ def list_files(path: str, storage_options: Mapping[str, Any] | None) -> list[Fil
             f"{printable(where)} has no data files ({', '.join(_DATA[:6])}, .txt and so on). "
             "Check the path, or name the files with a glob."
         )
-    names = [name[:-4] + ".bin" if name.endswith(".idx") else name for name in names]
-    return [_checked(name, describe) for name in sorted(set(names))]
+    unique = dict.fromkeys(name[:-4] + ".bin" if name.endswith(".idx") else name for name in names)
+    return [_checked(name, describe) for name in sorted(unique)]
 
 
 def _checked(name: str, describe: Callable[[str], File | None]) -> File:
@@ -62,6 +62,9 @@ def _of_folder(names: Collection[str], where: str) -> list[str]:
     indexes = {name for name in names if name.endswith(".idx")}
     data, texts, bare, others = list[str](), list[str](), list[str](), list[str]()
     for name in names:
+        if name.endswith((".jsonl", ".parquet")):  # spares the checks below for a million shards
+            data.append(name)
+            continue
         base = name.rpartition("/")[2].lower()
         if name in indexes or _NOT_DATA.fullmatch(base):
             continue
