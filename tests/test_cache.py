@@ -101,6 +101,11 @@ print(feed.stats()["encoded_chunks"])
 """
 
 
+def slow(record):
+    """Shares the chunks of its namesake above."""
+    return record
+
+
 def test_ranks_that_share_a_cache_encode_each_chunk_once(path, cache):
     counts = [int(output) for output in finish(start_ranks(3, "-c", SLOW, path))]
     assert sum(counts) == len(chunk_files(cache))
@@ -110,7 +115,7 @@ def test_a_killed_run_leaves_nothing_in_the_way(path, cache, tmp_path):
     process = subprocess.Popen([sys.executable, "-c", SLOW, path])
     wait_until(lambda: chunk_files(cache) and list(cache.rglob("*.part")))
     process.kill(), process.wait()
-    source = Source(path, transform=lambda record: record, version="1")
+    source = Source(path, transform=slow, version="1")
     assert run(feed_of(source)) == run(feed_of(source, cache_dir=tmp_path / "clean"))
     assert not list(cache.rglob("*.part"))
 
