@@ -152,11 +152,19 @@ def test_an_amended_run_and_its_explanation(recipe, output):
     invoke("train", recipe, "--stop-at", 3)
     invoke("train", recipe, "--amend", "--set", "data.batch_size=2", "--set", "train.lr=0.001")
     assert [(row["tokens"], row["lr"]) for row in metrics(output)[2:4]] == [(6 * 32, 0.01), (2 * 32, 0.001)]
-    for step, rows in ((2, 6), (3, 2)):
-        spans = json.loads(
-            command("explain", recipe, "--set", "data.batch_size=2", "--step", step, "--state", output, "--json").stdout
-        )
-        assert {span["row"] for span in spans} == set(range(rows))
+    for step, rows, state in ((2, 6, ()), (3, 2, ()), (2, 6, ("--state", latest(output)))):
+        done = command("explain", recipe, "--set", "data.batch_size=2", "--step", step, *state, "--json")
+        assert {span["row"] for span in json.loads(done.stdout)} == set(range(rows))
+    assert "not the run in" in command("explain", recipe, "--set", "data.seed=1e3", "--step", 2).stderr
+
+
+def test_a_rollback_keeps_the_checkpoint_that_it_went_back_to(recipe, output):
+    invoke("train", recipe, "--set", "train.save_every=4")
+    with pytest.raises(StateMismatchError, match=r"does not exist.*000001-step-4"):
+        invoke("train", recipe, "--resume-from", output)
+    good = output / "checkpoints" / "000001-step-4"
+    invoke("train", recipe, "--set", "data.skip_steps=5-6", "--resume-from", good, "--stop-at", 8)
+    assert sorted(path.name for path in good.parent.glob("0*")) == [good.name, "000003-step-12", "000004-step-8"]
 
 
 def test_a_failed_save_leaves_the_previous_checkpoint_in_force(recipe, output, monkeypatch):

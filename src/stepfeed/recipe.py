@@ -20,7 +20,7 @@ _SECTIONS = ("data", "train")
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads `3e-4` as a number and a date as text, and refuses a key given twice."""
+    """Reads `3e-4` as a number, `1e5` as a whole one and a date as text, and refuses a key given twice."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         keys = [key.value for key, _ in node.value]
@@ -30,7 +30,13 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
+def _number(loader: _Loader, node: yaml.Node) -> float:
+    number = float(node.value)
+    return int(number) if number.is_integer() and number < 2**53 else number
+
+
+_Loader.add_constructor("!number", _number)
+_Loader.add_implicit_resolver("!number", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 
 

@@ -3,19 +3,24 @@
 import dataclasses
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from stepfeed.cli.inputs import BatchSize, Overrides, SeqLen, Target, Tokenizer, recipe_of, require
-from stepfeed.errors import ConfigError, printable
+from stepfeed.errors import ConfigError, StateMismatchError, printable, warn
+
+if TYPE_CHECKING:
+    from stepfeed.feed.feed import Feed
+    from stepfeed.recipe import Recipe
 
 
 def explain(
     target: Target,
     step: Annotated[int, typer.Option(help="The step's number, from 0.")],
     state: Annotated[
-        Path | None, typer.Option(help="For an amended run: a feed's state as JSON, a checkpoint, or an output folder.")
+        Path | None,
+        typer.Option(help="A feed's state as JSON, a checkpoint or an output folder. Default: the recipe's own run."),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list.")] = False,
     overrides: Overrides = None,
@@ -31,6 +36,8 @@ def explain(
     with Feed.from_recipe(recipe, tensors="numpy", rank=0, world_size=1) as feed:
         if state is not None:
             feed.load_state_dict(_state_in(state), amend=True)  # the run may have been amended since it saved
+        elif recipe.sections.get("train") and not (tokenizer or seq_len or batch_size):
+            _follow_run(feed, recipe)
         try:
             spans = feed.explain(step)
         except IndexError as error:
@@ -43,6 +50,17 @@ def explain(
     for span in spans:
         place = f"{printable(span.source):{width}}  {printable(span.file)}:{span.line}"
         print(f"{span.row:5} {span.start:6} {span.length:6} {span.token_offset:8}  {place}")
+
+
+def _follow_run(feed: "Feed", recipe: "Recipe") -> None:
+    """Once a run is amended, its recipe alone describes other steps than it had."""
+    from stepfeed.train.settings import output_dir
+
+    if ((folder := Path(output_dir(recipe))) / "checkpoints" / "LATEST").exists():
+        try:
+            feed.load_state_dict(_state_in(folder), amend=True)
+        except (ConfigError, StateMismatchError) as error:
+            warn(f"This explains the recipe as it is, not the run in {printable(str(folder))}. {error}")
 
 
 def _state_in(path: Path) -> Any:

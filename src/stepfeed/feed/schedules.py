@@ -77,7 +77,9 @@ class SkippedSteps:
 
 
 def _runs(item: object) -> list[tuple[int, int]]:
-    if isinstance(item, str) and (ends := re.fullmatch(r"(\d+)\s*-\s*(\d+)", item)) and int(ends[1]) <= int(ends[2]):
+    if isinstance(item, str) and (ends := re.fullmatch(r"(\d+)\s*-\s*(\d+)", item)):
+        if int(ends[1]) > int(ends[2]):
+            raise ConfigError(f"The range {brief(item)} in skip_steps runs backwards. Put the lower step first.")
         return [(int(ends[1]), int(ends[2]) + 1)]
     if isinstance(item, range) and item.step == 1 and 0 <= item.start < item.stop:
         return [(item.start, item.stop)]

@@ -43,11 +43,14 @@ class Checkpoints:
         try:
             return self._root / (self._root / _POINTER).read_text(errors="replace").strip()
         except FileNotFoundError:
-            return next((folder for folder in self._folders() if (folder / MANIFEST).exists()), None)
+            return next(iter(self._whole()), None)
 
     def load(self, folder: Path, feed: Feed | None, amend: bool) -> int:
         """Gives the step to go on at. Without `feed`, only the weights are loaded."""
         with self._world.together():
+            if not folder.is_dir() or (folder / self._root.name).is_dir():
+                names = ", ".join(other.name for other in self._whole()) or "none"
+                raise refused(folder, f"does not exist. Those in {printable(str(self._root))} are: {names}")
             saved = Manifest.read(folder)
             saved.verify(folder, self._world.rank, self._world.size)
         with self._world.together():
@@ -126,11 +129,17 @@ class Checkpoints:
                 self._prune()
 
     def _prune(self) -> None:
-        """The oldest, and what killed saves left."""
-        whole = [folder for folder in self._folders() if (folder / MANIFEST).exists()]
-        for folder in set(self._folders()) - set(whole[: self._settings.keep_checkpoints]):
+        """What killed saves left, then those that a rollback abandoned, then the oldest."""
+        steps = {folder: int(folder.name.rpartition("-")[2]) for folder in self._whole()}
+        live, abandoned = list[Path](), list[Path]()
+        for folder, step in steps.items():
+            (abandoned if live and step >= steps[live[-1]] else live).append(folder)
+        for folder in set(self._folders()) - set((live + abandoned)[: self._settings.keep_checkpoints]):
             (folder / MANIFEST).unlink(missing_ok=True)
             shutil.rmtree(folder, ignore_errors=True)
+
+    def _whole(self) -> list[Path]:
+        return [folder for folder in self._folders() if (folder / MANIFEST).exists()]
 
     def _folders(self) -> list[Path]:
         """Newest first."""

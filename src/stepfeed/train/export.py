@@ -55,6 +55,8 @@ def _write(model: Any, feed: Feed, settings: Settings, folder: Path) -> None:
         model.save_pretrained(folder.with_name("adapter"))
         model = model.merge_and_unload()
     model.save_pretrained(folder)
+    for weights in (*folder.glob("*.safetensors"), *folder.with_name("adapter").glob("*.safetensors")):
+        shutil.copymode(folder / "config.json", weights)  # safetensors lets only their owner read them
     _write_tokenizer(feed, folder)
     for name in _PROCESSOR_FILES if settings.model else ():
         options = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}

@@ -1,5 +1,6 @@
 """A model spread over the ranks, with its optimizer: one update per step, however the step is cut."""
 
+import inspect
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -15,6 +16,9 @@ from stepfeed.train.objective import Objective
 from stepfeed.train.settings import Settings
 from stepfeed.train.world import World
 
+_RENAMED = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters  # not yet in torch 2.9
+_NO_BUFFER_SYNC: dict[str, Any] = {"forward_sync_buffers" if _RENAMED else "broadcast_buffers": False}
+
 
 class Learner:
     def __init__(self, objective: Objective, settings: Settings, world: World) -> None:
@@ -29,7 +33,7 @@ class Learner:
         else:
             model.to(world.device)
             if world.size > 1:
-                self._forward = DistributedDataParallel(model, broadcast_buffers=False, gradient_as_bucket_view=True)
+                self._forward = DistributedDataParallel(model, gradient_as_bucket_view=True, **_NO_BUFFER_SYNC)
         self._parameters = {name: value for name, value in model.named_parameters() if value.requires_grad}
         trained = self._parameters.values()
         groups = [

@@ -138,8 +138,7 @@ class Loop:
             self.display.say(f"step {step - 1}  validation loss {loss:.4f}")
 
     def _not_finite(self, step: int, loss: float, norm: float) -> StepfeedError:
-        amended = len(self.feed.state_dict()["amendments"]) > 1
-        command = shlex.join([*self.explain, "--step", str(step), *["--state", self.settings.output_dir] * amended])
+        command = shlex.join([*self.explain, "--step", str(step)])
         return StepfeedError(
             f"Step {step} has the loss {loss} and the gradient norm {norm}, so it was not learned from. "
             f"To see its records:\n  {command}\nTo go on without it, add it to data.skip_steps."

@@ -61,7 +61,8 @@ def train(
         display.close()
         _report_left_out(feed, display)
         if not outcome.finished:
-            display.say(f"Stopped and saved before step {outcome.step}. The same command goes on from there.")
+            again = "The same command" if outcome.signal else "Without --stop-at, the same command"
+            display.say(f"Stopped and saved before step {outcome.step}. {again} goes on from there.")
         elif settings.export:
             folder = export(learner, feed, settings, world)
             display.say(f"Finished after {outcome.step} steps. The model is in {printable(str(folder))}.")

@@ -79,7 +79,7 @@ class Settings(msgspec.Struct, kw_only=True):
                 "ones, as in `config: {model_type: llama, hidden_size: 256, …}`."
             )
         settings.model, settings.config = recipe.path_or_name(settings.model), recipe.path_or_name(settings.config)
-        settings.output_dir = recipe.resolve(settings.output_dir or f"runs/{recipe.path.stem}")
+        settings.output_dir = output_dir(recipe)
         if "://" in settings.output_dir:
             raise recipe.error("train.output_dir must be a folder that all ranks share, not a URL.")
         return settings
@@ -96,3 +96,7 @@ class Settings(msgspec.Struct, kw_only=True):
         done = min((step - self.warmup_steps) / max(decay_steps - self.warmup_steps, 1), 1)
         left = 1 - done if self.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
         return self.lr * (self.min_lr_ratio + (1 - self.min_lr_ratio) * left)
+
+
+def output_dir(recipe: Recipe) -> str:
+    return recipe.resolve(str(recipe.section("train", None).get("output_dir") or f"runs/{recipe.path.stem}"))
