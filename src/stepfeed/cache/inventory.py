@@ -103,7 +103,7 @@ def _local_files(folder: Path | str, levels: int) -> Iterator[tuple[str, float, 
 
 def _remote_files(remote: Remote) -> Iterator[tuple[str, float, int]]:
     """Object stores know when an object was written, not when it was read."""
-    folder = f"{remote.path.rstrip('/')}/{CHUNKS}"
+    folder = remote.below(CHUNKS)
     with suppress(FileNotFoundError):
         found = remote.call(lambda system: system.invalidate_cache() or system.find(folder, detail=True), folder)
         for path, info in found.items():

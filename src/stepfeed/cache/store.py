@@ -126,7 +126,7 @@ class Cache:
         return documents
 
     def _download(self, remote: Remote, key: Key, tokens: bool) -> Documents | None:
-        name, path = f"{remote.path.rstrip('/')}/{key.path}", self.folder / key.path
+        name, path = remote.below(key.path), self.folder / key.path
         try:
             data = remote.call(lambda system: system.cat_file(name), name)
             documents = deserialize(key.name, np.frombuffer(data, np.uint8), tokens=True)
@@ -144,14 +144,14 @@ class Cache:
         return self._as_mapped(path, key, tokens, documents, len(data))
 
     def _remote_has(self, remote: Remote, key: Key) -> bool:
-        name = f"{remote.path.rstrip('/')}/{key.path}"
+        name = remote.below(key.path)
         try:
             return bool(remote.call(lambda system: system.invalidate_cache(name) or system.info(name), name))
         except FileNotFoundError:
             return False
 
     def _upload(self, remote: Remote, key: Key, data: bytes) -> None:
-        name = f"{remote.path.rstrip('/')}/{key.path}"
+        name = remote.below(key.path)
         try:
             remote.call(lambda system: system.pipe_file(name, data), name)
         except (StorageError, FileNotFoundError) as error:

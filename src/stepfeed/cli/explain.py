@@ -54,19 +54,21 @@ def explain(
 
 def _follow_run(feed: "Feed", recipe: "Recipe") -> None:
     """Once a run is amended, its recipe alone describes other steps than it had."""
+    from stepfeed.train.manifest import in_force
     from stepfeed.train.settings import output_dir
 
-    if ((folder := Path(output_dir(recipe))) / "checkpoints" / "LATEST").exists():
+    if checkpoint := in_force(folder := output_dir(recipe)):
         try:
-            feed.load_state_dict(_state_in(folder), amend=True)
+            feed.load_state_dict(_state_in(checkpoint), amend=True)
         except (ConfigError, StateMismatchError) as error:
-            warn(f"This explains the recipe as it is, not the run in {printable(str(folder))}. {error}")
+            warn(f"This explains the recipe as it is, not the run in {printable(folder)}. {error}")
 
 
 def _state_in(path: Path) -> Any:
+    from stepfeed.train.manifest import FEED_STATE, in_force
+
     try:
-        if (pointer := path / "checkpoints" / "LATEST").exists():
-            path = pointer.parent / pointer.read_text().strip()
-        return json.loads((path / "feed.json" if path.is_dir() else path).read_bytes())
+        path = in_force(path) or path
+        return json.loads((path / FEED_STATE if path.is_dir() else path).read_bytes())
     except (OSError, ValueError) as error:
         raise ConfigError(f"--state {printable(str(path))} holds no feed state ({error}). Check the path.") from None

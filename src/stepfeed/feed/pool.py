@@ -169,8 +169,10 @@ def refuse_shared_versions(pools: Sequence[Pool]) -> None:
     seen: dict[tuple[str, object, str], tuple[str, object]] = {}
     for pool in pools:
         for name, files, encoder in zip(pool.names, pool._files, pool._encoders, strict=True):
+            if encoder.transform is None:
+                continue
             identity = digest(encoder.identity)
-            for file in files if encoder.transform else ():
+            for file in files:
                 first, transform = seen.setdefault((file.path, file.modified, identity), (name, encoder.transform))
                 if transform != encoder.transform:
                     raise ConfigError(

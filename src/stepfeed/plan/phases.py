@@ -41,7 +41,6 @@ def value_at(schedule: Schedule[T], step: int) -> T:
 class Phases:
     def __init__(self, amendments: Sequence[Terms]) -> None:
         self._phases: list[Phase] = []
-        row = 0
         for terms, end in zip(amendments, [*(terms.first_step for terms in amendments[1:]), math.inf], strict=True):
             changes = {step for schedule in (terms.batch_size, *(terms.weights or ())) for step, _ in schedule}
             starts = [terms.first_step, *sorted(step for step in changes if terms.first_step < step < end)]

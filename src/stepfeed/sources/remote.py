@@ -55,6 +55,9 @@ class Remote:
             said = brief(shown(str(cause)), 200)
             raise StorageError(f"{name} is out of reach ({type(cause).__name__}: {said}). {remedy}") from error
 
+    def below(self, relative: str) -> str:
+        return f"{self.path.rstrip('/')}/{relative}"
+
     def name(self, path: str) -> str:
         return shown(path if is_url(path) else f"{self.url.partition('://')[0]}://{path}")
 

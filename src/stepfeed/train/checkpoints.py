@@ -21,11 +21,20 @@ from stepfeed.documents import digest
 from stepfeed.errors import StateMismatchError, StorageError, brief, printable, warn
 from stepfeed.feed.feed import Feed
 from stepfeed.train.learner import Learner
-from stepfeed.train.manifest import FEED_STATE, MANIFEST, Manifest, checksum, refused, write_durably
+from stepfeed.train.manifest import (
+    CHECKPOINTS,
+    FEED_STATE,
+    MANIFEST,
+    POINTER,
+    Manifest,
+    checksum,
+    in_force,
+    refused,
+    write_durably,
+)
 from stepfeed.train.settings import Settings
 from stepfeed.train.world import World
 
-_POINTER = "LATEST"
 _NAME = re.compile(r"(\d{6,})-step-\d+")
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
@@ -33,22 +42,19 @@ warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or
 
 class Checkpoints:
     def __init__(self, settings: Settings, world: World, learner: Learner) -> None:
-        self._root, self._settings, self._world = Path(settings.output_dir, "checkpoints"), settings, world
+        self._root, self._settings, self._world = Path(settings.output_dir, CHECKPOINTS), settings, world
         self._learner, self._group = learner, world.new_group()
         self._thread = ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None
 
     def latest(self) -> Path | None:
         """Without a pointer, the newest whole one: starting anew would prune them in time."""
-        try:
-            return self._root / (self._root / _POINTER).read_text(errors="replace").strip()
-        except FileNotFoundError:
-            return next(iter(self._whole()), None)
+        return in_force(self._settings.output_dir) or next(iter(self._whole()), None)
 
     def load(self, folder: Path, feed: Feed | None, amend: bool) -> int:
         """Gives the step to go on at. Without `feed`, only the weights are loaded."""
         with self._world.together():
-            if not folder.is_dir() or (folder / self._root.name).is_dir():
+            if not folder.is_dir() or (folder / CHECKPOINTS).is_dir():
                 names = ", ".join(other.name for other in self._whole()) or "none"
                 raise refused(folder, f"does not exist. Those in {printable(str(self._root))} are: {names}")
             saved = Manifest.read(folder)
@@ -125,7 +131,7 @@ class Checkpoints:
                 write_durably(folder / FEED_STATE, json.dumps(state).encode())
                 manifest.files[FEED_STATE] = checksum(folder / FEED_STATE)
                 manifest.write(folder)
-                write_durably(self._root / _POINTER, f"{folder.name}\n".encode())
+                write_durably(self._root / POINTER, f"{folder.name}\n".encode())
                 self._prune()
 
     def _prune(self) -> None:

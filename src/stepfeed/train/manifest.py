@@ -1,4 +1,4 @@
-"""What is in a checkpoint's folder. The manifest is written last, so a folder with one is whole."""
+"""Where checkpoints are, and what is in one. The manifest is written last, so a folder with one is whole."""
 
 import os
 from pathlib import Path
@@ -11,6 +11,7 @@ from stepfeed.documents import digest
 from stepfeed.errors import StateMismatchError, printable
 
 CHECKPOINT_VERSION = 1
+CHECKPOINTS, POINTER = "checkpoints", "LATEST"
 MANIFEST, FEED_STATE = "manifest.json", "feed.json"
 _BLOCK = 8 << 20
 
@@ -57,6 +58,15 @@ class Manifest(msgspec.Struct, kw_only=True):
 
     def _own_checksum(self) -> str:
         return digest(msgspec.structs.replace(self, checksum=""))
+
+
+def in_force(output: str | Path) -> Path | None:
+    """The checkpoint that an output folder's pointer names."""
+    root = Path(output, CHECKPOINTS)
+    try:
+        return root / (root / POINTER).read_text(errors="replace").strip()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
 
 
 def refused(folder: Path, why: str) -> StateMismatchError:

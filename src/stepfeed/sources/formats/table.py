@@ -3,10 +3,9 @@
 import codecs
 import csv
 import functools
-import io
 import re
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from stepfeed.errors import BadRecord, DataError, brief
 from stepfeed.sources.decoding import Content
@@ -30,6 +29,8 @@ class Table(Reader):
     def __init__(self, content: Content, reading: Reading, delimiter: str) -> None:
         """`delimiter` is what the file's name suggests. The header has the last word."""
         super().__init__(content.file)
+        if _BARE_CR.match(content.head):  # `Content` cannot tell, if quoted cells hold line feeds
+            content = content._replace(returns=True)
         self._content, self._reading, self._delimiter = content, reading, delimiter
         self.compressed = bool(content.decompressor)
         csv.field_size_limit(max(csv.field_size_limit(), MOST_BYTES))
@@ -88,13 +89,9 @@ class _Lines:
     """Lines that can be put back, for when a quote turns out to have been plain text."""
 
     def __init__(self, content: Content) -> None:
-        stream = content.open()
-        if stream.peek(3).startswith(codecs.BOM_UTF8):
-            stream.read(3)
-        self._read: Callable[[], str] = lambda: read_line(stream).decode(errors="surrogateescape")
-        if _BARE_CR.match(content.head):
-            text = io.TextIOWrapper(stream, "utf-8", "surrogateescape", newline="\r")
-            self._read = functools.partial(text.readline, MOST_BYTES + 1)
+        self._stream = content.open()
+        if self._stream.peek(3).startswith(codecs.BOM_UTF8):
+            self._stream.read(3)
         self._again: deque[str] = deque()
         self.taken: list[str] = []
         self.number = self.size = 0
@@ -103,7 +100,7 @@ class _Lines:
         return self
 
     def __next__(self) -> str:
-        line = self._again.popleft() if self._again else self._read()
+        line = self._again.popleft() if self._again else read_line(self._stream).decode(errors="surrogateescape")
         if line in ("", "\x1a"):
             raise StopIteration
         self.taken.append(line)
