@@ -28,8 +28,9 @@ $(BIN)/python:
 	$(INSTALL) --editable '.[train]'
 	touch $@
 
-# The tests read trl's stock chat templates, and never import it.
+# The tests read trl's stock chat templates, and check the drafter against speculators' model.
+# Their own dependencies would bring another torch.
 .venv/.dev: .venv/.train
 	$(INSTALL) --editable '.[all,dev]'
-	$(INSTALL) --no-deps trl
+	$(INSTALL) --no-deps trl speculators hs-connectors
 	touch $@

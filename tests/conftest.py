@@ -15,9 +15,9 @@ os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
-    """CI has everything but a GPU, so any other skip there hides a test."""
+    """CI has everything but a GPU and real inference servers, so any other skip there hides a test."""
     report = yield
-    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("gpu"):
+    if report.skipped and os.environ.get("CI") and not any(map(item.get_closest_marker, ("gpu", "real"))):
         report.outcome, report.longrepr = "failed", f"skipped in CI: {report.longrepr}"
     return report
 
@@ -92,3 +92,12 @@ def pretrained(tmp_path_factory, oracle):
     oracle.save_pretrained(folder)
     (folder / "preprocessor_config.json").write_text('{"size": 8}')
     return folder
+
+
+@pytest.fixture
+def served(tmp_path):
+    from teaching import Classroom
+
+    classroom = Classroom(tmp_path)
+    yield classroom
+    classroom.close()

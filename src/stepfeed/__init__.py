@@ -15,7 +15,7 @@ from stepfeed.errors import (
 
 if TYPE_CHECKING:
     from stepfeed.batch.batch import Batch
-    from stepfeed.feed.explain import Span
+    from stepfeed.documents import Span
     from stepfeed.feed.feed import Feed
     from stepfeed.sources.source import Source
 
@@ -35,7 +35,7 @@ __all__ = [
 ]
 
 # Imported at first use, so that `stepfeed --help` does not wait for NumPy.
-_HOMES = {"Batch": "batch.batch", "Feed": "feed.feed", "Source": "sources.source", "Span": "feed.explain"}
+_HOMES = {"Batch": "batch.batch", "Feed": "feed.feed", "Source": "sources.source", "Span": "documents"}
 
 
 def __getattr__(name: str) -> Any:

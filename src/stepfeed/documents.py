@@ -70,6 +70,19 @@ class Documents:
         return np.diff(self.offsets)
 
 
+@dataclass(frozen=True)
+class Span:
+    """`length` tokens at `start` of `row`, which are those from `token_offset` of a record's document."""
+
+    row: int
+    start: int
+    length: int
+    source: str
+    file: str
+    line: int
+    token_offset: int
+
+
 def column_of(tokens: Mapping[str, Array], name: str) -> Array:
     """A per-token array, or what its absence stands for: every token supervised, and labels equal to the ids."""
     if name in tokens:

@@ -93,6 +93,12 @@ def check_fraction(name: str, value: object) -> float:
     return float(value)
 
 
+def check_amount(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < float("inf"):
+        raise ConfigError(f"{name} must be a number that is not negative, not {brief(value)}.")
+    return float(value)
+
+
 def check_flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise ConfigError(f"{name} must be True or False, not {brief(value)}.")

@@ -15,6 +15,10 @@ class Once(Generic[T]):
         # One lock per process: a fork may copy a lock that a vanished thread holds.
         self._locks: dict[int, threading.Lock] = {}
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Another process computes its own."""
+        return Once, (self._compute,)
+
     def get(self) -> T:
         self._fill(wait=True)
         return self._value[0]

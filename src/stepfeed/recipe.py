@@ -1,4 +1,4 @@
-"""Reads a recipe: a YAML file whose sections are `data` and `train`. Relative paths start at the recipe."""
+"""Reads a recipe: a YAML file whose sections are `data`, `teacher` and `train`. Relative paths start at the recipe."""
 
 import importlib
 import inspect
@@ -9,14 +9,18 @@ import sys
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import yaml
 
 from stepfeed.errors import ConfigError, brief, printable, suggest
 from stepfeed.sources.source import Source
 
-_SECTIONS = ("data", "train")
+if TYPE_CHECKING:
+    from stepfeed.teacher import Teacher
+
+_SECTIONS = ("data", "teacher", "train")
+VAL_STEPS = 20
 
 
 class _Loader(yaml.SafeLoader):
@@ -74,13 +78,15 @@ class Recipe:
 
     def validation(self) -> dict[str, Any] | None:
         """The overrides that make the data section describe the validation data, if there is any."""
-        data, own = self.section("data", None), self.section("train", None).get("val_sources")
+        data, train = self.section("data", None), self.section("train", None)
+        own = train.get("val_sources")
         if own is None and not data.get("val_fraction"):
             return None
         sources = self._sources(data.get("sources") if own is None else own)
         weighted = any(isinstance(source, Source) and source.weight is not None for source in sources)
         split = {"split": "val"} if own is None else {"split": "train", "val_fraction": 0.0}
-        return {"sources": sources, "epochs": None if weighted else 1, "skip_steps": (), "drop_last": False, **split}
+        length = {"epochs": None if weighted else 1, "max_steps": train.get("val_steps", VAL_STEPS), "skip_steps": ()}
+        return {"sources": sources, "drop_last": False, **length, **split}
 
     def data(self, feed: inspect.Signature, overrides: Mapping[str, Any]) -> dict[str, Any]:
         """The arguments of `Feed`. `overrides` come from a program, so their paths are left alone."""
@@ -95,11 +101,35 @@ class Recipe:
             data["cache_dir"] = self.resolve(data["cache_dir"])
         if data.get("epochs") == "inf":
             data["epochs"] = math.inf
+        if "teacher" not in data | dict(overrides):
+            data["teacher"] = self.teacher()
         data |= overrides
         for name, parameter in feed.parameters.items():
             if parameter.default is parameter.empty and name not in data:
                 raise self.error(f"data.{name} is missing. Add it.")
         return data
+
+    def teacher(self) -> "Teacher | None":
+        if not self.sections.get("teacher"):
+            return None
+        from stepfeed.teacher import GaussianNoise, Teacher, UniformNoise
+
+        options = self.section("teacher", inspect.signature(Teacher).parameters)
+        if "model" not in options:
+            raise self.error("teacher.model is missing. Add it.")
+        options["model"] = self.path_or_name(options["model"])
+        for name in ("shared_storage_path", "cache", "stored"):
+            if isinstance(options.get(name), str):
+                options[name] = self.resolve(options[name])
+        if isinstance(transform := options.get("transform"), Mapping):
+            noises = {"uniform_noise": UniformNoise, "gaussian_noise": GaussianNoise}
+            self.check_keys("teacher.transform", transform, noises)
+            if len(transform) != 1:
+                raise self.error("teacher.transform takes one kind of noise, as in {uniform_noise: 0.05}.")
+            [options["transform"]] = [noises[kind](scale) for kind, scale in transform.items()]
+        elif transform is not None:
+            options["transform"] = self.function(transform)
+        return Teacher(**options)
 
     def resolve(self, path: str) -> str:
         return path if "://" in path else os.path.normpath(self.path.parent / os.path.expanduser(path))

@@ -16,7 +16,7 @@ _jitter = random.SystemRandom()  # the global generator belongs to the training 
 
 def retry(call: Callable[[], T], can_pass: Callable[[Exception], bool], what: str) -> T:
     """Raises the last error once `$STEPFEED_RETRY_SECONDS` are over."""
-    began, pause, warned = time.monotonic(), _FIRST_PAUSE, False
+    began, failures, warned = time.monotonic(), 0, False
     while True:
         try:
             return call()
@@ -27,8 +27,13 @@ def retry(call: Callable[[], T], can_pass: Callable[[Exception], bool], what: st
             if waited > _QUIET_SECONDS and not warned:
                 warned = True
                 warn(f"{what} keeps failing ({brief(error, 200)}). Trying again for up to {patience:g} s in all.")
-        time.sleep(min(pause * _jitter.uniform(0.5, 1), patience - waited))
-        pause = min(2 * pause, _LONGEST_PAUSE)
+        time.sleep(min(pause(failures), patience - waited))
+        failures += 1
+
+
+def pause(earlier: int, first: float = _FIRST_PAUSE, longest: float = _LONGEST_PAUSE) -> float:
+    """The seconds to wait after a failure that follows `earlier` others."""
+    return min(first * 2.0 ** min(earlier, 30), longest) * _jitter.uniform(0.5, 1)
 
 
 def _patience() -> float:

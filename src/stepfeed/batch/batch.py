@@ -4,17 +4,37 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, MutableMapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from stepfeed.documents import IGNORE, Array, offsets_of
+from stepfeed.batch.arrays import as_numpy, import_torch
+from stepfeed.documents import IGNORE
 from stepfeed.errors import ConfigError, check_int
+
+HIDDEN_STATES, LAST_STATES = "hidden_states", "verifier_last_hidden_states"
+
+
+class Place(NamedTuple):
+    """Where a span lies in a batch."""
+
+    row: int
+    start: int
+    stop: int
+
+    @property
+    def index(self) -> tuple[int, slice]:  # type: ignore[override]
+        return self.row, slice(self.start, self.stop)
+
+
+def padding(pad_id: int) -> dict[str, int]:
+    """What each array holds there. All others hold 0."""
+    return {"input_ids": pad_id, "labels": IGNORE, "document_ids": -1}
 
 
 @dataclass(eq=False, repr=False)
 class Batch(MutableMapping[str, Any]):
-    """A mapping of `[rows, seq_len]` int64 arrays, which the caller owns and may change.
+    """A mapping of `[rows, seq_len]` arrays, which the caller owns and may change.
 
     `input_ids` holds the pad id on padding. `labels` are unshifted, with -100 on padding, on unsupervised tokens and
     on each span's first token. `position_ids` restart with each span. `document_ids` number a row's spans, with -1
@@ -32,6 +52,14 @@ class Batch(MutableMapping[str, Any]):
     """Whether the feed may put several documents in a row. The same on every rank and at every step."""
     fields: dict[str, list[Any]] = field(default_factory=dict)
     """For each of the feed's `keep_fields`, one value per span, row by row. None where the record has none."""
+    lost_tokens: int = 0
+    """This rank's targets in spans that failed and became padding. `loss_tokens` still counts them."""
+    failure: str | None = None
+    """Why the breaker tripped, if it did."""
+    _pad_id: int = 0
+    _row_spans: Sequence[int] = ()
+    """Where each row's values begin in `fields`."""
+    _is_shifted: bool = False
 
     def __getitem__(self, key: str) -> Any:
         return self._arrays[key]
@@ -56,6 +84,11 @@ class Batch(MutableMapping[str, Any]):
         return f"Batch(step={self.step}, epoch={self.epoch}, loss_tokens={self.loss_tokens}, {shapes})"
 
     @property
+    def fatal(self) -> bool:
+        """Whether so many spans in a row failed on this rank that all ranks should stop."""
+        return self.failure is not None
+
+    @property
     def loss_mask(self) -> Any:
         return self["labels"] != IGNORE
 
@@ -70,7 +103,7 @@ class Batch(MutableMapping[str, Any]):
         A row's padding counts as one more span, so the last entry is `rows * seq_len`.
         """
         documents = self["document_ids"]
-        on_host = _on_host(documents)
+        on_host = as_numpy(documents)
         starts = np.ones(on_host.shape, np.bool_)
         starts[:, 1:] = on_host[:, 1:] != on_host[:, :-1]
         edges = np.append(np.flatnonzero(starts), starts.size).astype(np.int32)
@@ -83,13 +116,44 @@ class Batch(MutableMapping[str, Any]):
 
     def cut(self, edges: Sequence[int]) -> list["Batch"]:
         """As `split`, into the rows between each edge and the next."""
-        spans = offsets_of(_on_host(self["document_ids"]).max(axis=1) + 1) if self.fields else np.empty(0)
         micros = []
         for start, stop in itertools.pairwise(edges):
             arrays = {key: value[start:stop] for key, value in self.items()}
-            fields = {name: values[spans[start] : spans[stop]] for name, values in self.fields.items()}
-            micros.append(dataclasses.replace(self, _arrays=arrays, fields=fields))
+            spans = self._row_spans[start : stop + 1]
+            fields = {name: values[spans[0] : spans[-1]] for name, values in self.fields.items()}
+            own = [span - spans[0] for span in spans]
+            micros.append(dataclasses.replace(self, _arrays=arrays, fields=fields, _row_spans=own))
         return micros
+
+    def shifted(self) -> "Batch":
+        """A copy in EAGLE's alignment, where the states of one position meet the token of the next.
+
+        Within each span, `hidden_states` move one position later, and the first position becomes padding.
+        """
+        if HIDDEN_STATES not in self or self._is_shifted:
+            raise ConfigError("shifted() takes a batch from a feed with a teacher, and only once.")
+        kept, fills = self.token_mask & (self["position_ids"] > 0), padding(self._pad_id)
+        arrays = {key: value.copy() if isinstance(value, np.ndarray) else value.clone() for key, value in self.items()}
+        arrays[HIDDEN_STATES][:, 1:] = self[HIDDEN_STATES][:, :-1]
+        for key, value in arrays.items():
+            if value.shape[:2] == kept.shape:
+                value[~kept] = fills.get(key, 0)
+        return dataclasses.replace(self, _arrays=arrays, _is_shifted=True)
+
+    def places(self) -> list[Place]:
+        """Each span's row, start and stop, row by row."""
+        documents, edges = as_numpy(self["document_ids"]), as_numpy(self.cu_seqlens)
+        rows, starts = np.divmod(edges[:-1], documents.shape[1])
+        found = np.stack([rows, starts, starts + np.diff(edges)], axis=1)[documents[rows, starts] >= 0]
+        return list(itertools.starmap(Place, found.tolist()))
+
+    def lose(self, places: Sequence[Place]) -> None:
+        """Turn these spans into padding, and count their targets in `lost_tokens`."""
+        fills = padding(self._pad_id)
+        for place in places:
+            self.lost_tokens += int((self["labels"][place.index] != IGNORE).sum())
+            for key, value in self.items():
+                value[place.index] = fills.get(key, 0)
 
     def to(self, device: Any, *, non_blocking: bool = False) -> "Batch":
         """A copy with torch tensors on `device`. A copy to a GPU overlaps the work that is queued there."""
@@ -109,15 +173,3 @@ class Batch(MutableMapping[str, Any]):
         from stepfeed.batch.model_inputs import model_inputs
 
         return model_inputs(self, model, attend_across, labels)
-
-
-def _on_host(array: Any) -> Array:
-    return array if isinstance(array, np.ndarray) else np.asarray(array.cpu())
-
-
-def import_torch() -> Any:
-    try:
-        import torch
-    except ImportError:
-        raise ConfigError('torch is not installed. Install it, or pass tensors="numpy" to the feed.') from None
-    return torch

@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 
+from stepfeed.batch.arrays import as_torch
+
 
 def copied(arrays: Mapping[str, Any], device: Any, non_blocking: bool) -> dict[str, torch.Tensor]:
     device = torch.device(device)
-    tensors = {key: torch.as_tensor(value) for key, value in arrays.items()}
+    tensors = {key: as_torch(value) for key, value in arrays.items()}
     if device.type != "cuda" or any(tensor.is_cuda for tensor in tensors.values()):
         return {key: tensor.to(device, non_blocking=non_blocking, copy=True) for key, tensor in tensors.items()}
     # On a stream of its own, the copy does not wait for the work that is already queued.

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stepfeed.batch.batch import padding
 from stepfeed.batch.window import Window
 from stepfeed.documents import IGNORE, Array, offsets_of
 
@@ -65,8 +66,8 @@ def gather(parts: Sequence[Part], rows: int, width: int, pad_id: int, extras: Se
     pieces = [_real_tokens(part, extras) for part in parts]
     if len(pieces) == 1 and len(pieces[0]["input_ids"]) == rows * width:
         return {name: flat.reshape(rows, width) for name, flat in pieces[0].items()}
-    padding = {"input_ids": pad_id, "labels": IGNORE, "document_ids": -1}
-    arrays = {name: np.full((rows, width), padding.get(name, 0), np.int64) for name in (*_KEYS, *extras)}
+    fills = padding(pad_id)
+    arrays = {name: np.full((rows, width), fills.get(name, 0), np.int64) for name in (*_KEYS, *extras)}
     row = 0
     for part, piece in zip(parts, pieces, strict=True):
         real = _counting(width) < part.row_lengths[:, None]

@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stepfeed.batch.arrays import as_numpy
 from stepfeed.batch.batch import Batch
 from stepfeed.batch.gather import Part, gather, pick, share
 from stepfeed.batch.window import Window
+from stepfeed.documents import offsets_of
 from stepfeed.plan.steps import Step
 
 
@@ -40,9 +42,12 @@ class Layout(NamedTuple):
             if sys.modules["torch"].cuda.is_initialized():
                 arrays = {key: tensor.pin_memory() for key, tensor in arrays.items()}
         targets = sum([part.targets for part in parts])
-        batch = Batch(arrays, number, step.epoch, targets, max(targets, 1) / world_size, self.packed)
+        batch = Batch(
+            arrays, number, step.epoch, targets, max(targets, 1) / world_size, self.packed, _pad_id=self.pad_id
+        )
         if self.keep_fields:
             batch.fields = self._riding(own, order)
+            batch._row_spans = offsets_of(as_numpy(arrays["document_ids"]).max(axis=1) + 1).tolist()
         return batch
 
     def _riding(self, parts: Sequence[Part], order: np.ndarray[Any, Any] | None) -> dict[str, list[Any]]:

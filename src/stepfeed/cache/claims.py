@@ -16,10 +16,10 @@ class Claim:
     def __init__(self, descriptor: int, draft: Path, path: Path) -> None:
         self._descriptor, self._draft, self._path = descriptor, draft, path
 
-    def publish(self, data: bytes) -> None:
+    def publish(self, *parts: bytes | memoryview) -> None:
         """No fsync: after a power cut, the checksums find what was lost."""
         with open(self._descriptor, "wb", closefd=False) as stream:
-            stream.write(data)
+            stream.writelines(parts)
             stream.truncate()
         with suppress(FileNotFoundError):  # the cache was deleted meanwhile
             os.replace(self._draft, self._path)

@@ -1,7 +1,9 @@
-"""Where the cache is, what is in it, and the removal of chunks. Nothing but a chunk is ever deleted."""
+"""Where the cache is, what is in it, and its size limit. Nothing but chunks and a teacher's states is ever deleted."""
 
 import os
 import re
+import threading
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import datetime
@@ -17,8 +19,10 @@ from stepfeed.errors import ConfigError, brief
 from stepfeed.sources.mapping import map_file
 from stepfeed.sources.remote import Remote, is_url
 
-CHUNKS = f"chunks-v{FORMAT_VERSION}"
-_OURS = re.compile(rf".*/{CHUNKS}/([0-9a-f]{{16}})/([0-9a-f]{{2}})/\2[0-9a-f]{{30}}\.(chunk|part)", re.DOTALL)
+CHUNKS, STATES = f"chunks-v{FORMAT_VERSION}", "states-v1"
+_NAME = r"([0-9a-f]{16})/([0-9a-f]{2})/\2[0-9a-f]{30}\.(chunk|safetensors|part)"
+_OURS = re.compile(rf".*/(?:{CHUNKS}|{STATES})/{_NAME}", re.DOTALL)
+_SLACK = 10  # a tenth of a limit is kept free, and the cache is measured again after half of that
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
@@ -47,9 +51,13 @@ def parse_size(name: str, value: object) -> int:
 
 
 class Inventory:
-    def __init__(self, place: Path | Remote) -> None:
+    def __init__(self, place: Path | Remote, kinds: Iterable[str] = (CHUNKS, STATES)) -> None:
         self._place = place
-        found = _remote_files(place) if isinstance(place, Remote) else _local_files(place / CHUNKS, 2)
+        found = (
+            _remote_files(place)
+            if isinstance(place, Remote)
+            else (file for kind in kinds for file in _local_files(place / kind, 2))
+        )
         ours = ((_OURS.fullmatch(path), used, size) for path, used, size in found)
         self.entries = sorted(Entry(used, match[0], match[1], size) for match, used, size in ours if match)
         """Least recently used first."""
@@ -60,12 +68,18 @@ class Inventory:
         return self.entries[: np.count_nonzero(sizes > limit)]
 
     def origin(self, entry: Entry) -> str | None:
-        """The data file that a chunk was encoded from."""
-        with suppress(OSError, Damaged):
+        """The folder of the data that a chunk was encoded from, or the teacher of some states."""
+        from stepfeed.tensor_files import Unreadable, open_tensors
+
+        with suppress(OSError, Damaged, Unreadable):
             if isinstance(self._place, Remote):
-                data = self._place.call(lambda system: system.cat_file(entry.path), entry.path)
-                return file_of(np.frombuffer(data, np.uint8))
-            return file_of(map_file(entry.path))
+                data = np.frombuffer(self._place.call(lambda system: system.cat_file(entry.path), entry.path), np.uint8)
+            elif entry.path.endswith(".safetensors"):
+                with open_tensors(entry.path) as tensors:
+                    return tensors.metadata.get("about")
+            else:
+                data = map_file(entry.path)
+            return (file := file_of(data)).rpartition("/")[0] or file
         return None
 
     def remove(self, entries: Iterable[Entry]) -> None:
@@ -81,12 +95,30 @@ class Inventory:
                     os.unlink(entry.path)
 
 
-def shrink(folder: Path, limit: int) -> bool:
-    """Whether anything had to go."""
-    inventory = Inventory(folder)
-    with suppress(OSError):  # another user's chunks
-        inventory.remove(inventory.over(limit))
-    return bool(inventory.over(limit))
+class Limit:
+    """Keeps one kind of files within a size, by removing those that were used longest ago."""
+
+    def __init__(self, folder: Path, kind: str, size: int | None) -> None:
+        self._folder, self._kind, self._size = folder, kind, size
+        self._unmeasured, self._measuring = size or 0, threading.Lock()
+        self.was_hit = False
+
+    def use(self, path: Path) -> None:
+        if self._size is not None:
+            with suppress(OSError):  # most file systems note a read only once a day
+                os.utime(path, ns=(time.time_ns(), path.stat().st_mtime_ns))
+
+    def add(self, size: int) -> None:
+        self._unmeasured += size
+        if self._size is None or self._unmeasured < self._size // (2 * _SLACK):
+            return
+        with self._measuring:
+            if self._unmeasured >= self._size // (2 * _SLACK):
+                self._unmeasured, inventory = 0, Inventory(self._folder, [self._kind])
+                over = inventory.over(self._size - self._size // _SLACK)
+                self.was_hit |= bool(over)
+                with suppress(OSError):  # another user's files
+                    inventory.remove(over)
 
 
 def _local_files(folder: Path | str, levels: int) -> Iterator[tuple[str, float, int]]:
@@ -107,5 +139,7 @@ def _remote_files(remote: Remote) -> Iterator[tuple[str, float, int]]:
     with suppress(FileNotFoundError):
         found = remote.call(lambda system: system.invalidate_cache() or system.find(folder, detail=True), folder)
         for path, info in found.items():
-            time = next((info[key] for key in ("LastModified", "mtime", "last_modified", "created") if key in info), 0)
-            yield path, time.timestamp() if isinstance(time, datetime) else float(time), info["size"]
+            written = next(
+                (info[key] for key in ("LastModified", "mtime", "last_modified", "created") if key in info), 0
+            )
+            yield path, written.timestamp() if isinstance(written, datetime) else float(written), info["size"]

@@ -1,10 +1,8 @@
 """Finds a chunk in the cache, or has it encoded and publishes it."""
 
 import os
-import threading
-import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,13 +10,11 @@ import numpy as np
 
 from stepfeed.cache.claims import claim
 from stepfeed.cache.format import Damaged, deserialize, serialize
-from stepfeed.cache.inventory import CHUNKS, local_folder, parse_size, shrink
+from stepfeed.cache.inventory import CHUNKS, Limit, local_folder, parse_size
 from stepfeed.documents import Documents
 from stepfeed.errors import ConfigError, StorageError, printable, warn
 from stepfeed.sources.mapping import map_file
 from stepfeed.sources.remote import Remote
-
-_SLACK = 10  # a tenth of the limit is kept free, and the cache is measured again after half of that
 
 
 class Key(NamedTuple):
@@ -39,7 +35,7 @@ class Cache:
         self.folder, url = local_folder(given)
         self.place = url or str(self.folder)
         self._remote = None if url is None else Remote(url)
-        self._limit = None if limit is None else parse_size("cache_limit", limit)
+        self._limit = Limit(self.folder, CHUNKS, None if limit is None else parse_size("cache_limit", limit))
         self._prepared_only = prepared_only
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -51,8 +47,6 @@ class Cache:
         self.preparing = False
         """Then a chunk only counts once it is where other runs will look, and a failed write is an error."""
         self._warned = False
-        self._unmeasured = self._limit or 0
-        self._measuring = threading.Lock()
 
     def has(self, key: Key) -> bool:
         """Whether the chunk is where other machines will look for it."""
@@ -101,28 +95,17 @@ class Cache:
     def _as_mapped(self, path: Path, key: Key, tokens: bool, documents: Documents, size: int) -> Documents:
         """Mapped tokens are shared by the ranks of a node, cost no private memory, and outlive their file."""
         found = self._read(path, key, tokens)
-        self._unmeasured += size
-        if self._limit is not None and self._unmeasured >= self._limit // (2 * _SLACK):
-            self._keep_limit(self._limit)
+        self._limit.add(size)
+        if self._limit.was_hit and self.preparing and self._remote is None:
+            raise StorageError("The encoded data does not fit in cache_limit. Raise it, or do not prepare.")
         return documents if found is None else found
-
-    def _keep_limit(self, limit: int) -> None:
-        if self._measuring.acquire(blocking=False):
-            try:
-                self._unmeasured = 0
-                if shrink(self.folder, limit - limit // _SLACK) and self.preparing and self._remote is None:
-                    raise StorageError("The encoded data does not fit in cache_limit. Raise it, or do not prepare.")
-            finally:
-                self._measuring.release()
 
     def _read(self, path: Path, key: Key, tokens: bool) -> Documents | None:
         try:
             documents = deserialize(key.name, map_file(path), tokens=tokens)
         except (OSError, Damaged):
             return None
-        if self._limit is not None:
-            with suppress(OSError):  # most file systems note a read only once a day
-                os.utime(path, ns=(time.time_ns(), path.stat().st_mtime_ns))
+        self._limit.use(path)
         return documents
 
     def _download(self, remote: Remote, key: Key, tokens: bool) -> Documents | None:

@@ -19,20 +19,18 @@ CacheDir: TypeAlias = Annotated[
 
 @app.command("list")
 def list_groups(cache_dir: CacheDir = None) -> None:
-    """Show the chunks, grouped by data folder and encoding."""
+    """Show the chunks by data folder and encoding, and hidden states by teacher."""
     inventory, place = _inventory(cache_dir)
     groups: dict[str, list[Entry]] = {}
     for entry in inventory.entries:
         groups.setdefault(entry.group, []).append(entry)
     if groups:
-        print(f"{'group':16} {'chunks':>9} {'size':>12}  {'last used':16}  data")
+        print(f"{'group':16} {'files':>9} {'size':>12}  {'last used':16}  data")
     for group, entries in groups.items():
         used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entries[-1].used))
         origin = next(filter(None, map(inventory.origin, entries[:-4:-1])), "?")
-        print(
-            f"{group} {len(entries):9,} {_size(entries):>12}  {used}  {printable(origin.rpartition('/')[0] or origin)}"
-        )
-    print(f"{len(inventory.entries):,} chunks, {_size(inventory.entries)}, in {place}")
+        print(f"{group} {len(entries):9,} {_size(entries):>12}  {used}  {printable(origin)}")
+    print(f"{len(inventory.entries):,} files, {_size(inventory.entries)}, in {place}")
 
 
 @app.command()
@@ -45,10 +43,10 @@ def prune(
         float | None, typer.Option(metavar="DAYS", help="Remove what was not used for so long.")
     ] = None,
     group: Annotated[list[str] | None, typer.Option(help="Remove a group that `cache list` shows.")] = None,
-    everything: Annotated[bool, typer.Option("--all", help="Remove all chunks.")] = False,
+    everything: Annotated[bool, typer.Option("--all", help="Remove all groups.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
 ) -> None:
-    """Remove chunks. No other file is ever touched, and a run encodes again what it misses."""
+    """Remove chunks and states. No other file is ever touched, and a run makes again what it misses."""
     from stepfeed.cache.inventory import parse_size
 
     if to is None and older_than is None and not group and not everything:
@@ -66,7 +64,7 @@ def prune(
         raise StorageError(
             f"Cannot remove {printable(str(error.filename))} ({error.strerror}). Check your rights."
         ) from None
-    print(f"{'Would remove' if dry_run else 'Removed'} {len(removed):,} chunks, {_size(removed)}, from {place}")
+    print(f"{'Would remove' if dry_run else 'Removed'} {len(removed):,} files, {_size(removed)}, from {place}")
 
 
 def _inventory(cache_dir: str | None) -> tuple["Inventory", str]:

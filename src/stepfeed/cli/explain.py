@@ -33,7 +33,7 @@ def explain(
 
     recipe = recipe_of(target, overrides, tokenizer, seq_len, batch_size)
     require(recipe, "seq_len", "batch_size")
-    with Feed.from_recipe(recipe, tensors="numpy", rank=0, world_size=1) as feed:
+    with Feed.from_recipe(recipe, tensors="numpy", teacher=None, rank=0, world_size=1) as feed:
         if state is not None:
             feed.load_state_dict(_state_in(state), amend=True)  # the run may have been amended since it saved
         elif recipe.sections.get("train") and not (tokenizer or seq_len or batch_size):

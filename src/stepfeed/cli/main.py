@@ -11,7 +11,7 @@ from stepfeed.cli import cache, explain, prepare, train
 from stepfeed.errors import StepfeedError, StepfeedWarning
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (train.train, train.export, prepare.prepare, explain.explain):
+for command in (train.train, train.export, train.acceptance, prepare.prepare, explain.explain):
     app.command()(command)
 app.add_typer(cache.app, name="cache")
 

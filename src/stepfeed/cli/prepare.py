@@ -5,9 +5,8 @@ from typing import Annotated
 
 import typer
 
-from stepfeed.cli.inputs import BatchSize, Overrides, SeqLen, Target, Tokenizer, recipe_of
-
-_LINE_SECONDS = 10.0
+from stepfeed.cli.inputs import BatchSize, Overrides, SeqLen, Target, Tokenizer, recipe_of, require
+from stepfeed.cli.progress import progress_bar
 
 
 def prepare(
@@ -19,37 +18,31 @@ def prepare(
     seq_len: SeqLen = None,
     batch_size: BatchSize = None,
 ) -> None:
-    """Encode all the data into the cache, ahead of training. After a kill, it continues where it stopped."""
-    from rich.console import Console
-    from rich.progress import DownloadColumn, Progress, TimeElapsedColumn
-
+    """Encode all the data into the cache, and fill a teacher's. After a kill, it continues where it stopped."""
     from stepfeed.prepare import run
 
     recipe = recipe_of(target, overrides, tokenizer, seq_len, batch_size)
-    recipe.sections["data"] = {"seq_len": 2048, "batch_size": 1} | recipe.section(
-        "data", None
-    )  # no chunk depends on them
-    console, began = Console(stderr=True), time.monotonic()
-    columns = *Progress.get_default_columns(), DownloadColumn(), TimeElapsedColumn()
-    bar, printed = Progress(*columns, console=console), began
-    task = bar.add_task("encoding", total=None)
-
-    def show(done: int, total: int) -> None:
-        nonlocal printed
-        bar.update(task, completed=done, total=total)
-        if console.is_terminal:
-            bar.start()
-        elif time.monotonic() - printed >= _LINE_SECONDS:
-            printed = time.monotonic()
-            console.print(f"encoding: {done / total:.0%}")
-
-    try:
+    if (teacher := recipe.teacher()) is not None:
+        require(recipe, "seq_len", "batch_size")
+    # No chunk depends on these two.
+    recipe.sections["data"] = {"seq_len": 2048, "batch_size": 1} | recipe.section("data", None)
+    began = time.monotonic()
+    with progress_bar("encoding") as show:
         counts = run.prepare(recipe, workers=workers, ray=ray, progress=show)
-    finally:
-        if bar.live.is_started:
-            bar.stop()
     print(
         f"{counts['documents']:,} documents and {counts['tokens']:,} tokens are ready in {counts['chunks']:,} chunks. "
         f"Encoded {counts['encoded']:,} of these in {time.monotonic() - began:.1f} s."
         + (f" Skipped {counts['bad']:,} bad record(s)." if counts["bad"] else "")
     )
+    if teacher is not None and not teacher.cache:
+        print("No hidden states were prepared. To have them, set teacher.cache.")
+    elif teacher is not None:
+        from stepfeed.prepare.states import fill_cache
+
+        began = time.monotonic()
+        with progress_bar("hidden states") as show:
+            counts = fill_cache(recipe, teacher, show)
+        print(
+            f"The hidden states of {counts.total():,} spans are ready. "
+            f"Generated {counts['generated']:,} of these in {time.monotonic() - began:.1f} s."
+        )

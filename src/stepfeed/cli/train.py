@@ -1,5 +1,6 @@
-"""`stepfeed train` and `stepfeed export`."""
+"""`stepfeed train`, `stepfeed export` and `stepfeed acceptance`."""
 
+import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -35,11 +36,33 @@ def export(
     overrides: Overrides = None,
     checkpoint: Annotated[Path | None, typer.Option(help="A checkpoint's folder, instead of the latest.")] = None,
 ) -> None:
-    """Write a checkpoint in transformers' format, to `model` in the output folder."""
+    """Write a checkpoint as a model that others can load, to `model` in the output folder."""
     loaded = _checked(recipe, overrides)
     from stepfeed.train import run
 
     run.export_checkpoint(loaded, checkpoint)
+
+
+def acceptance(
+    recipe: RecipePath,
+    overrides: Overrides = None,
+    prompts: Annotated[int, typer.Option(min=1, help="How many, from the validation data.")] = 50,
+    max_new_tokens: Annotated[int, typer.Option(min=2, help="For each prompt.")] = 128,
+    depths: Annotated[int | None, typer.Option(min=1, help="Tokens in a draft. Default: as trained.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a JSON object.")] = False,
+) -> None:
+    """Measure the exported drafter by speculative decoding, and compare the output with the teacher's own."""
+    loaded = _checked(recipe, overrides)
+    from stepfeed.train.eagle.acceptance import measure
+
+    found = measure(loaded, prompts, max_new_tokens, depths)
+    shares = ", ".join(f"{share:.0%}" for share in found["accepted_per_depth"])
+    print(
+        json.dumps(found)
+        if as_json
+        else f"Acceptance length {found['acceptance_length']:.2f}, over {found['drafts']:,} drafts. Accepted at each "
+        f"depth: {shares}.\n{found['identical_to_greedy']} of {found['prompts']} outputs equal the teacher's own."
+    )
 
 
 def _checked(path: Path, overrides: list[str] | None) -> "Recipe":

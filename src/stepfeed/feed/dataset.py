@@ -80,9 +80,8 @@ class Turns:
 
     def __init__(self, feed: Feed, board: Board, worker: int, workers: int) -> None:
         self._feed, self._board, self._workers = feed, board, workers
-        self._iteration: Iteration = iter(feed)
-        self._others = worker
-        """How many batches other workers make before this one's next."""
+        self._others: int
+        self._begin(worker)
 
     def __iter__(self) -> Self:
         return self
@@ -101,9 +100,15 @@ class Turns:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         moves = self._feed._moves
         self._feed.load_state_dict(json.loads(state["feed"]))
-        self._iteration, self._others = iter(self._feed), state["others"]
+        self._begin(state["others"])
         if get_worker_info() is not None:
             self._feed._moves = moves
+
+    def _begin(self, others: int) -> None:
+        """`others` is how many batches other workers make before this one's next."""
+        self._iteration: Iteration = iter(self._feed)
+        self._others = others
+        self._iteration.stride = self._workers
 
 
 def _refuse_collating(batches: object, **options: object) -> NoReturn:

@@ -2,32 +2,21 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from stepfeed.documents import Span
 from stepfeed.feed.loader import Loaded
 from stepfeed.plan.steps import Step
 
 
-@dataclass(frozen=True)
-class Span:
-    """`length` tokens at `start` of `row`, which are those from `token_offset` of a record's document."""
-
-    row: int
-    start: int
-    length: int
-    source: str
-    file: str
-    line: int
-    token_offset: int
-
-
-def spans_of(step: Step, windows: Sequence[Loaded]) -> list[Span]:
-    """`windows` are those of the step's runs."""
+def spans_of(step: Step, windows: Sequence[Loaded], only: range | None = None) -> list[Span]:
+    """`windows` are those of the step's runs. `only` chooses some of its rows."""
     first_line = functools.cache(lambda pool, chunk: pool.chunks.first_line(chunk))
     rows = [(loaded, row) for loaded, run in zip(windows, step.runs, strict=True) for row in range(run.start, run.stop)]
     numbers = range(len(rows)) if step.rows is None else step.rows.tolist()
     spans = []
     for number, ((pool, window, chunks, *_), row) in zip(numbers, rows, strict=True):
+        if only is not None and number not in only:
+            continue
         for span in range(window.row_spans[row], window.row_spans[row + 1]):
             at, begin, stop = window.places[span].tolist()
             chunk, documents, document = chunks[at], window.chunks[at], window.documents[span]

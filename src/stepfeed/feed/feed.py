@@ -7,9 +7,11 @@ import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-from stepfeed.batch.batch import Batch, import_torch
+from stepfeed.batch.arrays import import_torch
+from stepfeed.batch.batch import Batch
 from stepfeed.batch.layout import Layout
 from stepfeed.cache.store import Cache
+from stepfeed.documents import Span
 from stepfeed.encode.options import Encoding
 from stepfeed.encode.tokenizer.base import Tokenizer
 from stepfeed.encode.tokenizer.loading import load_tokenizer
@@ -24,8 +26,9 @@ from stepfeed.errors import (
     warn,
 )
 from stepfeed.feed import schedules
+from stepfeed.feed.ahead import Ahead
 from stepfeed.feed.bad_records import Policy, SkippedRecord
-from stepfeed.feed.explain import Span, spans_of
+from stepfeed.feed.explain import spans_of
 from stepfeed.feed.iteration import Iteration
 from stepfeed.feed.loader import Loaded
 from stepfeed.feed.pool import Defaults, Pool, refuse_shared_versions
@@ -34,15 +37,16 @@ from stepfeed.feed.resume import resume
 from stepfeed.feed.state import Origin, State, compact, parse_state
 from stepfeed.feed.stats import Stats
 from stepfeed.feed.streams import Loading, Streams
-from stepfeed.feed.workers import default_workers
 from stepfeed.plan.phases import Terms
 from stepfeed.plan.steps import Positions, Step, Timeline
 from stepfeed.plan.windows import DEFAULT_WINDOW_BYTES
 from stepfeed.recipe import Recipe
 from stepfeed.sources.source import Sources, named_sources
+from stepfeed.workers import default_workers
 
 if TYPE_CHECKING:
     from stepfeed.feed.dataset import Board, FeedDataset
+    from stepfeed.teacher import Teacher
 
 
 class Feed:
@@ -84,6 +88,7 @@ class Feed:
         split_turns: bool = True,
         word_positions: bool = False,
         keep_fields: Sequence[str] = (),
+        teacher: "Teacher | None" = None,
         rank: int | None = None,
         world_size: int | None = None,
         data_parallel: Any = None,
@@ -147,6 +152,9 @@ class Feed:
         }
         self._streams = Streams(loading)
         weakref.finalize(self, self._streams.stop)
+        self._ahead = None if teacher is None else Ahead(teacher, split == "train", seed, loading)
+        if self._ahead is not None:
+            weakref.finalize(self, self._ahead.attacher.stop)
         self._stats, self._warned = Stats(), set[str]()
         self._resumed: State | None = None
         self._follow([self._terms], self._pools)
@@ -156,7 +164,7 @@ class Feed:
 
     @classmethod
     def from_recipe(cls, path: str | os.PathLike[str] | Recipe, **overrides: Any) -> Self:
-        """The feed that a recipe's `data` section describes."""
+        """The feed that a recipe's `data` and `teacher` sections describe."""
         recipe = path if isinstance(path, Recipe) else Recipe.load(path)
         return cls(**recipe.data(inspect.signature(cls), overrides))
 
@@ -187,6 +195,10 @@ class Feed:
     def world_size(self) -> int:
         return coordinates(*self._coordinates)[1]
 
+    @property
+    def teacher(self) -> "Teacher | None":
+        return None if self._ahead is None else self._ahead.attacher.teacher
+
     def __iter__(self) -> Iteration:
         """Starts at step 0; the first one after `load_state_dict` starts at the saved step."""
         if not self._resuming:
@@ -201,9 +213,9 @@ class Feed:
 
     def __getitem__(self, step: int) -> Batch:
         """That step's batch. The position does not move."""
-        found, windows = self._find(step)
         rank, world_size = coordinates(*self._coordinates)
-        return self._layout.batch(int(step), found, [loaded.window for loaded in windows], rank, world_size)
+        planned = self._planned(step, rank, world_size)
+        return planned[0] if self._ahead is None else self._ahead.alone(*planned, rank)
 
     def explain(self, step: int) -> list[Span]:
         """The spans of the whole step, over all ranks, each with its file and line."""
@@ -237,7 +249,7 @@ class Feed:
     def load_state_dict(self, state: Mapping[str, Any], *, amend: bool = False) -> None:
         """Make the next iteration start at the saved step, on any number of ranks.
 
-        `amend=True` accepts new weights, weighted sources, `batch_size` or `seq_len` from that step on.
+        `amend=True` accepts new weights, weighted sources, `batch_size`, `seq_len` or a teacher from that step on.
         """
         saved = parse_state(state)
         resumed, sources = resume(saved, self._own_state(0, ()), check_flag("amend", amend))
@@ -250,6 +262,8 @@ class Feed:
             if pool is not None and not self._streams.stream(number, pool).order.has(place):
                 raise StateMismatchError(f"The state stands in a window that the data of {pool.label} does not have.")
         self._follow(resumed.amendments, pools)
+        if self._ahead is not None:
+            self._ahead.keep(())
         self._resumed, self._step, self._positions, self._resuming = resumed, resumed.step, resumed.positions, True
         self._timeline.remember(self._step, self._positions)
         self._count_move()
@@ -262,16 +276,19 @@ class Feed:
 
     def stats(self) -> dict[str, Any]:
         """What this feed's iteration has covered so far, over all ranks."""
-        pools = zip(self._numbered, self._passes(), strict=True)
+        pools = zip(self._numbered, self._passes(self._step - 1, self._positions), strict=True)
         passes = {name: done for pool, done in pools if pool is not None for name in pool.names}
         report = self._stats.report(passes, self._streams.skipped.counts())
-        return report | {"encoded_chunks": self._streams.encoded_chunks}
+        teacher = {} if self._ahead is None else {"teacher": self._ahead.attacher.stats()}
+        return report | {"encoded_chunks": self._streams.encoded_chunks} | teacher
 
     def progress(self) -> float | None:
         """The share of the run that is over, estimated without encoding ahead. None for an endless feed."""
         if self._epochs == self._max_steps == math.inf:
             return None
-        return min(max(self._step / self._max_steps, self._passes()[0] / self._epochs), 1.0)
+        return min(
+            max(self._step / self._max_steps, self._passes(self._step - 1, self._positions)[0] / self._epochs), 1.0
+        )
 
     def as_dataset(self) -> "FeedDataset":
         """The feed as a PyTorch `IterableDataset` of ready batches, for `DataLoader(..., batch_size=None)`."""
@@ -283,6 +300,8 @@ class Feed:
     def close(self) -> None:
         """Stop the threads and release the windows. Using the feed again starts new ones."""
         self._stats.settle()
+        if self._ahead is not None:
+            self._ahead.close()
         self._streams.close()
 
     def __enter__(self) -> Self:
@@ -291,10 +310,10 @@ class Feed:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _passes(self) -> list[float]:
+    def _passes(self, step: int, after_it: Positions) -> list[float]:
         """Per stream."""
-        passes, seq_len = [], self._timeline.phases.at(self._step - 1).seq_len
-        for number, (pool, (place, row)) in enumerate(zip(self._numbered, self._positions, strict=True)):
+        passes, seq_len = [], self._timeline.phases.at(step).seq_len
+        for number, (pool, (place, row)) in enumerate(zip(self._numbered, after_it, strict=True)):
             done = 0.0
             if pool is not None:
                 order = self._streams[number].order
@@ -323,6 +342,7 @@ class Feed:
             amendments=[self._terms],
             origins=[Origin.of(pool, self._terms.weights is not None) for pool in self._pools],
             positions=positions,
+            teacher=None if self.teacher is None else self.teacher.description(),
         )
 
     def _report_passed_over(self, pools: Sequence[Pool | None]) -> None:
@@ -347,6 +367,11 @@ class Feed:
         if reached < step:
             raise IndexError(f"There is no step {step}: the feed has {reached} steps.")
         return positions
+
+    def _planned(self, step: int, rank: int, world_size: int) -> tuple[Batch, Step, list[Loaded]]:
+        found, windows = self._find(step)
+        batch = self._layout.batch(int(step), found, [loaded.window for loaded in windows], rank, world_size)
+        return batch, found, windows
 
     def _find(self, step: int) -> tuple[Step, list[Loaded]]:
         positions = self._seek(step)

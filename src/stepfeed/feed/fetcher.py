@@ -12,11 +12,11 @@ from typing import NamedTuple
 from stepfeed.cache.store import Cache
 from stepfeed.documents import Documents, Extent
 from stepfeed.feed.pool import Pool
-from stepfeed.feed.workers import Workers
 from stepfeed.plan.lanes import MOST_LANES
 from stepfeed.sources.chunks import Chunk
 from stepfeed.sources.records import Records
 from stepfeed.sources.strands import OpenStrands
+from stepfeed.workers import Workers
 
 _PATIENCE_SECONDS = 30.0  # with a peer that holds a claim and may be stopped
 

@@ -1,6 +1,8 @@
 """Hands out one step after another."""
 
+import itertools
 import time
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Self
 
 from stepfeed.batch.batch import Batch
@@ -23,6 +25,8 @@ class Iteration:
         self._step, self._positions, self._coordinates = step, positions, (rank, world_size)
         self._entered: dict[tuple[int, int, Place], Loaded] = {}
         self._over = False
+        self.stride = 1
+        """The caller takes every so many batches, and passes over the others."""
 
     def __iter__(self) -> Self:
         return self
@@ -31,11 +35,15 @@ class Iteration:
         feed, stats, began = self._feed, self._feed._stats, time.perf_counter()
         number, step, windows = self._find()
         batch = feed._layout.batch(number, step, [loaded.window for loaded in windows], *self._coordinates)
+        if feed._ahead is not None:
+            later = itertools.islice(self._after(number), self.stride - 1, None, self.stride)
+            batch = feed._ahead.in_turn(feed, batch, step, windows, self._coordinates, later)
         for loaded, run in zip(windows, step.runs, strict=True):
             stats.add_rows(loaded, run)
         stats.steps += 1
         stats.positions += step.phase.batch_size * batch["input_ids"].shape[1]
         stats.loss_tokens += batch.loss_tokens
+        stats.lost_tokens += batch.lost_tokens
         self._leave(number, step)
         stats.seconds_waited += time.perf_counter() - began
         return batch
@@ -43,6 +51,10 @@ class Iteration:
     def pass_over(self) -> None:
         """As `next`, without gathering the batch."""
         self._leave(*self._find()[:2])
+
+    def _after(self, number: float) -> Iterator[int]:
+        while (number := self._feed._skipped.next_kept(int(number) + 1)) < self._feed._max_steps:
+            yield int(number)
 
     def _find(self) -> tuple[int, Step, list[Loaded]]:
         feed = self._feed

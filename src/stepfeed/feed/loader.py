@@ -16,11 +16,11 @@ from stepfeed.errors import StepfeedError
 from stepfeed.feed.bad_records import Bad, Policy
 from stepfeed.feed.fetcher import Fetcher, Pending
 from stepfeed.feed.pool import Pool
-from stepfeed.feed.workers import Crew
 from stepfeed.plan.lanes import Lanes
 from stepfeed.plan.packing import Packer
 from stepfeed.plan.windows import Cursor, Place, Windows, window_key
 from stepfeed.sources.chunks import Chunk
+from stepfeed.workers import Crew
 
 T = TypeVar("T")
 

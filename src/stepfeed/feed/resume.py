@@ -46,11 +46,12 @@ def resume(saved: State, now: State, amend: bool) -> Resumed:
     amendable += [f"{_called(now.origins[number])} is new" for number in new]
     if before.weights and not asked.weights:
         fixed.append("the sources had weights, and a mixture cannot become a pool")
-    if fixed or (amendable and not amend):
+    # No step's spans depend on the teacher, so a new one needs consent and no amendment.
+    refused = fixed + (amendable + _differences({"teacher": saved.teacher}, {"teacher": now.teacher})) * (not amend)
+    if refused:
         remedy = "Restore what changed, or start a new run." if fixed else "If that is meant, resume with amend=True."
         raise StateMismatchError(
-            f"The saved state belongs to another recipe or other data: {'; '.join(fixed + amendable * (not amend))}. "
-            + remedy
+            f"The saved state belongs to another recipe or other data: {'; '.join(refused)}. {remedy}"
         )
     sources += new
     amendments = saved.amendments

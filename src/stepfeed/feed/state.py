@@ -50,6 +50,7 @@ class State(msgspec.Struct, kw_only=True):
     """The first is the recipe that the run began with."""
     origins: Annotated[list[Origin], msgspec.Meta(min_length=1)]
     positions: tuple[Position, ...]
+    teacher: str | None = None
 
     def to_json(self) -> dict[str, Any]:
         return dict(msgspec.json.decode(msgspec.json.encode(self)))

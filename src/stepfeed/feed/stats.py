@@ -34,7 +34,7 @@ _WARNINGS = {
 
 class Stats:
     def __init__(self) -> None:
-        self.steps = self.positions = self.loss_tokens = self.dropped_rows = 0
+        self.steps = self.positions = self.loss_tokens = self.lost_tokens = self.dropped_rows = 0
         self.seconds_waited = 0.0
         self.counts: Counter[tuple[str, str]] = Counter()
         self._warned: set[str] = set()
@@ -76,6 +76,7 @@ class Stats:
             "steps": self.steps,
             **totals,
             "loss_tokens": self.loss_tokens,
+            "lost_tokens": self.lost_tokens,
             "positions": self.positions,
             "fill": totals["tokens"] / max(self.positions, 1),
             "dropped_rows": self.dropped_rows,

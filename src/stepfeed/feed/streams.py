@@ -9,10 +9,10 @@ from stepfeed.feed.bad_records import Policy, Skipped
 from stepfeed.feed.fetcher import Fetcher
 from stepfeed.feed.loader import Loaded, Loader, Stream
 from stepfeed.feed.pool import Pool
-from stepfeed.feed.workers import Crew
 from stepfeed.plan.lanes import Lanes
 from stepfeed.plan.shuffle import key_of
 from stepfeed.plan.windows import Place, Windows
+from stepfeed.workers import Crew
 
 _MOST_COUNTS = 1 << 16
 

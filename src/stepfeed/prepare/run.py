@@ -8,18 +8,23 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
 from stepfeed.errors import StepfeedError, StorageError, check_int
-from stepfeed.feed.workers import cores
 from stepfeed.prepare.runners import on_processes, on_ray
 from stepfeed.prepare.tasks import Done, Job, Task, tasks_of
 from stepfeed.recipe import Recipe
+from stepfeed.workers import cores
 
 
-def prepare(
-    recipe: Recipe, *, workers: int | None, ray: str | None, progress: Callable[[int, int], None]
-) -> Counter[str]:
-    """Counts chunks, documents, tokens, bad records and newly encoded chunks. `progress` gets bytes done, of all."""
+def prepare(recipe: Recipe, *, workers: int | None, ray: str | None, progress: Callable[[float], None]) -> Counter[str]:
+    """Counts chunks, documents, tokens, bad records and newly encoded chunks. `progress` gets the share done."""
     workers = cores() if workers is None else check_int("--workers", workers, 1)
-    common: dict[str, Any] = {"tensors": "numpy", "rank": 0, "world_size": 1, "prepared_only": False, "workers": 0}
+    common: dict[str, Any] = {
+        "tensors": "numpy",
+        "teacher": None,
+        "rank": 0,
+        "world_size": 1,
+        "prepared_only": False,
+        "workers": 0,
+    }
     job = Job(uuid.uuid4().hex, recipe, common)
     feeds = [job.feed(number) for number in range(1 if recipe.validation() is None else 2)]
     tasks = [task for number, feed in enumerate(feeds) for task in tasks_of(feed, number)]
@@ -31,7 +36,7 @@ def prepare(
     job = job._replace(overrides=common | {"cache_dir": cache.place, "workers": threads})
     counts, done, total = Counter[str](), 0, sum(task.size for task in tasks)
     waiting, running = iter(tasks), dict[Future[Done | StepfeedError], Task]()
-    progress(done, total)
+    progress(0)
     with on_ray(job, ray) if ray else on_processes(job, min(workers, len(tasks))) as runner:
         while True:
             room = max(2 * runner.width() + 2 - len(running), 0)
@@ -47,4 +52,5 @@ def prepare(
                         "nodes share, or to a URL."
                     )
                 counts.update(result.counts)
-                progress(done := done + running.pop(future).size, total)
+                done += running.pop(future).size
+                progress(done / max(total, 1))

@@ -11,6 +11,11 @@ _LINE_SECONDS = 10.0
 _SMOOTHING = 0.8
 
 
+def headline(figures: Mapping[str, Any]) -> str:
+    accuracies = [f"{value:.0%}" for name, value in figures.items() if name.startswith("full_acc_")]
+    return f"loss {figures['loss']:.4f}" + (f"  accuracy {' '.join(accuracies)}" if accuracies else "")
+
+
 class Display:
     def __init__(self, shown: bool) -> None:
         self._console = Console(
@@ -31,7 +36,7 @@ class Display:
         self._seconds = _SMOOTHING * self._seconds + row["seconds"]
         self._waited = _SMOOTHING * self._waited + row["seconds"] * row["data_wait"]
         text = (
-            f"step {row['step']}  loss {row['loss']:.4f}  {self._tokens / self._seconds:,.0f} tokens/s  "
+            f"step {row['step']}  {headline(row)}  {self._tokens / self._seconds:,.0f} tokens/s  "
             f"data wait {self._waited / self._seconds:.1%}" + ("" if done is None else f"  {done:.0%} done")
         )
         if not self._bar.disable:

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from stepfeed.batch.batch import Batch
 from stepfeed.documents import digest
-from stepfeed.train.objective import Objective
+from stepfeed.train.objective import Objective, Tallies
 from stepfeed.train.settings import Settings
 from stepfeed.train.world import World
 
@@ -58,40 +58,44 @@ class Learner:
             tensors |= {f"optimizer.{name}.{key}": state for key, state in self._optimizer.state[value].items()}
         return tensors
 
-    def backward(self, batch: Batch) -> tuple[float, float]:
-        """The whole step's loss and the norm of its gradient, equal on all ranks."""
+    def backward(self, batch: Batch) -> tuple[dict[str, float], float]:
+        """The whole step's tallies and the norm of its gradient, equal on all ranks."""
         if self._settings.dropout:
             torch.manual_seed(int(digest(self._settings.seed, batch.step, self._world.rank)[:15], 16))
         self._optimizer.zero_grad()
-        micros, total = self._micro_batches(batch), torch.zeros((), device=self._world.device)
+        micros, tallies = self._micro_batches(batch), []
         for micro in micros:
             defers = isinstance(self._forward, DistributedDataParallel) and micro is not micros[-1]
             with self._forward.no_sync() if defers else nullcontext():
                 with self._autocast():
-                    loss = self.objective.loss(self._forward, micro)
+                    loss, own = self.objective.loss(self._forward, micro)
                 loss.backward()  # type: ignore[no-untyped-call]
-            total += loss.detach()
+            tallies.append({name: value.detach() for name, value in own.items()})
         norm = torch.nn.utils.clip_grad_norm_(self._parameters.values(), self._settings.clip_norm or torch.inf)
         norm = norm.full_tensor() if isinstance(norm, DTensor) else norm
-        return self._world.total([total.item()])[0] / self._world.size, norm.item()
+        return self._added(tallies), norm.item()
 
     def update(self, learning_rate: float) -> None:
         for group in self._optimizer.param_groups:
             group["lr"] = learning_rate
         self._optimizer.step()
 
-    def summed_loss(self, batch: Batch) -> float:
-        """Over this rank's targets, without learning from them."""
+    def evaluate(self, batch: Batch) -> dict[str, float]:
+        """The whole step's tallies, without learning from it."""
         self.objective.model.eval()
         try:
             with torch.no_grad(), self._autocast():
-                losses = [self.objective.loss(self.objective.model, micro) for micro in self._micro_batches(batch)]
+                tallies = [self.objective.loss(self.objective.model, micro)[1] for micro in self._micro_batches(batch)]
         finally:
             self.objective.model.train()
-        return float(sum(losses)) * batch.loss_divisor
+        return self._added(tallies)
+
+    def _added(self, tallies: list[Tallies]) -> dict[str, float]:
+        values = torch.stack([value.double() for own in tallies for value in own.values()]).view(len(tallies), -1)
+        return dict(zip(tallies[0], self._world.total(values.sum(0).tolist()), strict=True))
 
     def _micro_batches(self, batch: Batch) -> list[Batch]:
-        batch = batch.to(self._world.device, non_blocking=True)
+        batch = self.objective.prepare(batch.to(self._world.device, non_blocking=True))
         return batch.split(self._settings.micro_batch_size or len(batch["input_ids"]))
 
     def _autocast(self) -> AbstractContextManager[Any]:

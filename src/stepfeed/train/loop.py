@@ -6,16 +6,17 @@ import signal
 import threading
 import time
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from stepfeed.batch.batch import Batch
-from stepfeed.errors import StepfeedError, StepfeedWarning
+from stepfeed.errors import EngineError, StepfeedError, StepfeedWarning
 from stepfeed.feed.feed import Feed
 from stepfeed.train.checkpoints import Checkpoints
-from stepfeed.train.display import Display
+from stepfeed.train.display import Display, headline
 from stepfeed.train.learner import Learner
 from stepfeed.train.memory import memory_report
 from stepfeed.train.metrics import Metrics
@@ -44,6 +45,7 @@ class Loop:
     decay_steps: int
     explain: list[str]
     """The command that explains a step of this recipe."""
+    lost_tokens: int = 0
     _counted: dict[str, Any] = field(default_factory=dict)
 
     def run(self, stop_at: float) -> Outcome:
@@ -81,8 +83,19 @@ class Loop:
 
     def _next(self, batches: Iterator[Batch]) -> Batch | None:
         if (batch := next(batches, None)) is not None:
+            if batch.fatal:
+                raise EngineError(
+                    f"The run stops before step {batch.step}. {batch.failure} Mend that, and run the command again."
+                )
             self.learner.objective.check(batch)
         return batch
+
+    def _count_lost(self, batch: Batch) -> None:
+        """From here on, its counts are those of the whole step as it came."""
+        batch.lost_tokens = int(self.world.total([batch.lost_tokens])[0])
+        batch.loss_tokens -= batch.lost_tokens
+        batch.loss_divisor = max(batch.loss_tokens, 1) / self.world.size
+        self.lost_tokens += batch.lost_tokens
 
     def _save_last(self, step: int, saved: int) -> None:
         if step > saved:
@@ -90,9 +103,11 @@ class Loop:
         self.checkpoints.wait()
 
     def _train(self, batch: Batch, began: float, waited: float) -> None:
-        loss, norm = self.learner.backward(batch)
-        if not math.isfinite(loss + norm):
-            raise self._not_finite(batch.step, loss, norm)
+        self._count_lost(batch)
+        tallies, norm = self.learner.backward(batch)
+        figures = self.learner.objective.figures(tallies)
+        if not math.isfinite(figures["loss"] + norm):
+            raise self._not_finite(batch.step, figures["loss"], norm)
         rate = self.settings.learning_rate(batch.step, self.decay_steps)
         self.learner.update(rate)
         if self.metrics is not None:
@@ -102,11 +117,12 @@ class Loop:
             row = {
                 "step": batch.step,
                 "epoch": batch.epoch,
-                "loss": loss,
+                **figures,
                 "lr": rate,
                 "grad_norm": norm,
                 "tokens": tokens,
                 "loss_tokens": batch.loss_tokens,
+                "lost_tokens": batch.lost_tokens,
                 "seconds": seconds,
                 "tokens_per_second": tokens / seconds,
                 "data_wait": min(waited / seconds, 1.0),
@@ -124,18 +140,21 @@ class Loop:
         """The mean over all targets, each counted once."""
         if self.validation is None:
             return
-        batches, total, targets = iter(self.validation), 0.0, 0
+        batches, sums, targets = iter(self.validation), Counter[str](), 0
         while True:
             with self.world.together(), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "A pass over the data is only", StepfeedWarning)
                 batch = self._next(batches)
             if batch is None:
                 break
-            total, targets = total + self.learner.summed_loss(batch), targets + batch.loss_tokens
-        loss = self.world.total([total])[0] / max(targets, 1)
+            self._count_lost(batch)
+            sums.update(self.learner.evaluate(batch))
+            targets += batch.loss_tokens
         if self.metrics is not None:
-            self.metrics.write({"step": step - 1, "val_loss": loss, "val_tokens": targets})
-            self.display.say(f"step {step - 1}  validation loss {loss:.4f}")
+            figures = self.learner.objective.figures(sums)
+            named = {f"val_{name}": value for name, value in figures.items()}
+            self.metrics.write({"step": step - 1, **named, "val_tokens": targets})
+            self.display.say(f"step {step - 1}  validation {headline(figures)}")
 
     def _not_finite(self, step: int, loss: float, norm: float) -> StepfeedError:
         command = shlex.join([*self.explain, "--step", str(step)])

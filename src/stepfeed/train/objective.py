@@ -1,14 +1,15 @@
-"""What the loop needs to know of a training objective, and the one for language modelling."""
+"""What the loop needs to know of a training objective."""
 
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Protocol, TypeAlias
 
 import torch
 
 from stepfeed.batch.batch import Batch
-from stepfeed.batch.model_inputs import divides_loss
-from stepfeed.documents import IGNORE
-from stepfeed.errors import ConfigError
+
+Tallies: TypeAlias = dict[str, torch.Tensor]
+"""Scalars that add up over micro-batches, ranks and steps. Always the same keys."""
 
 
 class Objective(Protocol):
@@ -19,36 +20,14 @@ class Objective(Protocol):
     def check(self, batch: Batch) -> None:
         """Raise `StepfeedError` for a batch that the model cannot take. It may do so on one rank alone."""
 
-    def loss(self, forward: Callable[..., Any], micro: Batch) -> torch.Tensor:
-        """Summed over the micro-batch and divided by its `loss_divisor`. `forward` is the model, wrapped for ranks."""
+    def prepare(self, batch: Batch) -> Batch:
+        """Comes before a batch is split, on all ranks together."""
 
+    def loss(self, forward: Callable[..., Any], micro: Batch) -> tuple[torch.Tensor, Tallies]:
+        """The micro-batch's share of the step's loss, times the ranks. `forward` is the model, wrapped for ranks."""
 
-class LanguageModelling:
-    def __init__(self, model: Any, identity: dict[str, Any], attend_across: bool) -> None:
-        self.model, self.identity, self._attend_across = model, identity, attend_across
-        self._vocabulary = model.get_input_embeddings().weight.shape[0]
-        config = model.config.get_text_config()
-        learned = not any(hasattr(config, name) for name in ("rope_parameters", "rotary_dim"))
-        self._positions = getattr(config, "max_position_embeddings", None) if learned else None
+    def figures(self, sums: Mapping[str, float]) -> dict[str, float]:
+        """The `loss`, and whatever else is logged, from added tallies."""
 
-    def check(self, batch: Batch) -> None:
-        """On a GPU, an index past the end of an embedding would only say "device-side assert"."""
-        if (highest := int(max(batch["input_ids"].max(), batch["labels"].max()))) >= self._vocabulary:
-            raise ConfigError(
-                f"Step {batch.step} has the token id {highest}, and the model's vocabulary has {self._vocabulary}. "
-                "Use the model's own tokenizer, or raise vocab_size in train.config."
-            )
-        if self._positions and (width := batch["input_ids"].shape[1]) > self._positions:
-            raise ConfigError(f"Rows have {width} positions, and the model has {self._positions}. Lower data.seq_len.")
-
-    def loss(self, forward: Callable[..., Any], micro: Batch) -> torch.Tensor:
-        own = divides_loss(self.model)
-        outputs = forward(**micro.model_inputs(self.model, attend_across=self._attend_across, labels=own))
-        if own:
-            loss: torch.Tensor = outputs.loss
-            return loss
-        logits, labels = outputs.logits[:, :-1].flatten(0, 1).float(), micro["labels"][:, 1:].flatten()
-        total = torch.nn.functional.cross_entropy(
-            logits, labels.to(logits.device), ignore_index=IGNORE, reduction="sum"
-        )
-        return total / micro.loss_divisor
+    def write(self, folder: Path, whole: Mapping[str, torch.Tensor] | None) -> None:
+        """Export the model. If it is sharded, `whole` has its trained tensors."""

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stepfeed.errors import ConfigError, printable
 from stepfeed.feed.feed import Feed
@@ -15,9 +15,9 @@ from stepfeed.train.display import Display
 from stepfeed.train.export import export
 from stepfeed.train.learner import Learner
 from stepfeed.train.loop import Loop, Outcome
+from stepfeed.train.manifest import in_force
 from stepfeed.train.metrics import Metrics
-from stepfeed.train.models import build_model
-from stepfeed.train.objective import LanguageModelling
+from stepfeed.train.objectives import build_objective
 from stepfeed.train.settings import Settings
 from stepfeed.train.world import World
 
@@ -43,7 +43,7 @@ def train(
             display.say(f"Resuming at step {step} from {printable(str(checkpoint))}.")
         metrics = None
         with world.together():
-            validation = _validation(recipe, settings, feed)
+            validation = _validation(recipe, feed)
             decay_steps = _decay_steps(settings, feed)
             if not world.rank:
                 metrics = stack.enter_context(
@@ -59,12 +59,12 @@ def train(
         loop = Loop(settings, world, feed, validation, learner, checkpoints, metrics, display, decay_steps, explain)
         outcome = loop.run(math.inf if stop_at is None else stop_at)
         display.close()
-        _report_left_out(feed, display)
+        _report_left_out(feed.stats() | {"lost_tokens": loop.lost_tokens}, display)
         if not outcome.finished:
             again = "The same command" if outcome.signal else "Without --stop-at, the same command"
             display.say(f"Stopped and saved before step {outcome.step}. {again} goes on from there.")
         elif settings.export:
-            folder = export(learner, feed, settings, world)
+            folder = export(learner, settings, world)
             display.say(f"Finished after {outcome.step} steps. The model is in {printable(str(folder))}.")
         else:
             display.say(f"Finished after {outcome.step} steps.")
@@ -77,7 +77,7 @@ def export_checkpoint(recipe: Recipe, checkpoint: Path | None) -> None:
         if run.checkpoint is None:
             raise ConfigError(f"{printable(run.settings.output_dir)} has no checkpoint. Run `stepfeed train` first.")
         step = run.checkpoints.load(run.checkpoint, None, amend=True)
-        folder = export(run.learner, run.feed, run.settings, run.world)
+        folder = export(run.learner, run.settings, run.world)
         run.display.say(f"The model after {step} steps is in {printable(str(folder))}.")
 
 
@@ -89,7 +89,7 @@ def _set_up(recipe: Recipe, checkpoint: Path | None, stack: ExitStack) -> _Run:
         feed = stack.enter_context(Feed.from_recipe(recipe, rank=world.rank, world_size=world.size, tensors="torch"))
         if not world.rank:
             stack.enter_context(_holding(Path(settings.output_dir)))
-        objective = LanguageModelling(*build_model(settings, feed._tokenizer), settings.attend_across)
+        objective = build_objective(recipe, settings, feed, world, bool(checkpoint or in_force(settings.output_dir)))
     learner = Learner(objective, settings, world)
     checkpoints = Checkpoints(settings, world, learner)
     found = world.gather(str(checkpoint or checkpoints.latest() or ""))[0]
@@ -117,11 +117,11 @@ def _holding(folder: Path) -> Iterator[None]:
         yield
 
 
-def _validation(recipe: Recipe, settings: Settings, feed: Feed) -> Feed | None:
+def _validation(recipe: Recipe, feed: Feed) -> Feed | None:
     if (overrides := recipe.validation()) is None:
         return None
     overrides |= {"rank": feed.rank, "world_size": feed.world_size, "tensors": "torch"}
-    return Feed.from_recipe(recipe, **overrides | {"max_steps": settings.val_steps})
+    return Feed.from_recipe(recipe, **overrides, teacher=feed.teacher and feed.teacher.without_transform())
 
 
 def _decay_steps(settings: Settings, feed: Feed) -> int:
@@ -132,8 +132,7 @@ def _decay_steps(settings: Settings, feed: Feed) -> int:
     return feed.num_steps()
 
 
-def _report_left_out(feed: Feed, display: Display) -> None:
-    stats = feed.stats()
-    kinds = ("bad_records", "filtered", "truncated", "dropped", "dropped_rows")
+def _report_left_out(stats: dict[str, Any], display: Display) -> None:
+    kinds = ("bad_records", "filtered", "truncated", "dropped", "dropped_rows", "lost_tokens")
     if counts := [f"{kind.replace('_', ' ')}: {stats[kind]:,}" for kind in kinds if stats[kind]]:
         display.say(f"Left out or cut since this start: {', '.join(counts)}.")

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from stepfeed.recipe import Recipe
+from stepfeed.recipe import VAL_STEPS, Recipe
 
 Count = Annotated[int, msgspec.Meta(ge=1)]
 Whole = Annotated[int, msgspec.Meta(ge=0)]
@@ -17,6 +17,7 @@ _TERMS = (
     *("lr", "schedule", "warmup_steps", "decay_steps", "min_lr_ratio"),
     *("weight_decay", "betas", "eps", "clip_norm", "seed", "dropout", "attend_across"),
 )
+_NOT_FOR_DRAFTERS = ("model", "config", "lora", "attention", "attend_across", "dropout", "gradient_checkpointing")
 
 
 class Lora(msgspec.Struct, kw_only=True):
@@ -25,7 +26,22 @@ class Lora(msgspec.Struct, kw_only=True):
     modules: list[str] | str = "all-linear"
 
 
+class Eagle3(msgspec.Struct, kw_only=True):
+    depths: Count = 3
+    decay: Amount = 1.0
+    draft_vocab_size: Count = 32000
+    vocabulary: str | None = None
+    block: dict[str, Count] = {}
+    norm_before_fc: bool = True
+    fc_norm: bool = False
+    norm_before_residual: bool = True
+    norm_output: bool = True
+
+
 class Settings(msgspec.Struct, kw_only=True):
+    objective: Literal["lm", "eagle3"] = "lm"
+    eagle3: Eagle3 = msgspec.field(default_factory=Eagle3)
+
     model: str | None = None
     config: dict[str, Any] | str | None = None
     lora: Lora | None = None
@@ -60,20 +76,28 @@ class Settings(msgspec.Struct, kw_only=True):
 
     val_sources: Any = None
     val_every: Count = 500
-    val_steps: Count = 20
+    val_steps: Count = VAL_STEPS
 
     @staticmethod
     def of(recipe: Recipe) -> "Settings":
         section = recipe.section("train", Settings.__struct_fields__)
         if isinstance(section.get("lora"), bool):
             section["lora"] = {} if section["lora"] else None
-        if section.get("lora") is not None:
-            recipe.check_keys("train.lora", section["lora"], Lora.__struct_fields__)
+        for name, kind in (("lora", Lora), ("eagle3", Eagle3)):
+            if section.get(name) is not None:
+                recipe.check_keys(f"train.{name}", section[name], kind.__struct_fields__)
         try:
             settings = msgspec.convert(section, Settings)
         except msgspec.ValidationError as error:
             raise recipe.error(f"{str(error).replace('$.', 'train.')}. Mend the value.") from None
-        if (settings.model is None) == (settings.config is None):
+        if bool(recipe.sections.get("teacher")) != (settings.objective == "eagle3"):
+            raise recipe.error("a teacher section and `objective: eagle3` in train go together. Give both or neither.")
+        if settings.objective == "eagle3":
+            if unused := [name for name in _NOT_FOR_DRAFTERS if section.get(name)]:
+                raise recipe.error(f"a drafter is made from its teacher, and has no train.{unused[0]}. Remove it.")
+            if settings.eagle3.fc_norm and settings.eagle3.norm_before_fc:
+                raise recipe.error("train.eagle3.fc_norm replaces norm_before_fc. Set that to false.")
+        elif (settings.model is None) == (settings.config is None):
             raise recipe.error(
                 "give either train.model, to go on from pretrained weights, or train.config, to start from random "
                 "ones, as in `config: {model_type: llama, hidden_size: 256, …}`."
@@ -85,7 +109,10 @@ class Settings(msgspec.Struct, kw_only=True):
         return settings
 
     def terms(self) -> dict[str, Any]:
-        return dict(msgspec.json.decode(msgspec.json.encode({name: getattr(self, name) for name in _TERMS})))
+        terms = {name: getattr(self, name) for name in _TERMS}
+        if self.objective == "eagle3":
+            terms |= {"eagle3.depths": self.eagle3.depths, "eagle3.decay": self.eagle3.decay}
+        return dict(msgspec.json.decode(msgspec.json.encode(terms)))
 
     def learning_rate(self, step: int, decay_steps: int) -> float:
         """A function of the step's number, like the batch, so there is no scheduler to save."""

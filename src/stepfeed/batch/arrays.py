@@ -1,0 +1,45 @@
+"""Between NumPy and torch, without a copy. Neither knows the other's bfloat16."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from stepfeed.documents import Array
+from stepfeed.errors import ConfigError
+
+
+def import_torch() -> Any:
+    try:
+        import torch
+    except ImportError:
+        raise ConfigError('torch is not installed. Install it, or pass tensors="numpy" to the feed.') from None
+    return torch
+
+
+def as_torch(array: Any) -> Any:
+    torch = import_torch()
+    if isinstance(array, np.ndarray) and array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.as_tensor(array)
+
+
+def as_numpy(array: Any) -> Array:
+    """A tensor on a GPU is copied."""
+    if (torch := sys.modules.get("torch")) is None or not isinstance(array, torch.Tensor):
+        return np.asarray(array)
+    if array.dtype == torch.bfloat16:
+        import ml_dtypes
+
+        return np.asarray(array.detach().cpu().view(torch.int16).numpy().view(ml_dtypes.bfloat16))
+    return np.asarray(array.detach().cpu())
+
+
+def empty_beside(other: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+    """Of the same kind as `other`, and pinned if that is."""
+    if isinstance(other, np.ndarray):
+        return np.empty(shape, dtype)
+    torch = import_torch()
+    if torch.cuda.is_initialized() and other.is_pinned():
+        return torch.empty(shape, dtype=getattr(torch, dtype.name), pin_memory=True)
+    return as_torch(np.empty(shape, dtype))  # NumPy asks for huge pages, which are several times faster to touch

@@ -1,0 +1,1 @@
+"""Talking to inference: one interface, and one pool with retries and failover."""

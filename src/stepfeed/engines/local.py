@@ -1,0 +1,90 @@
+"""Loads a transformers model for the embedded engine, and takes hidden states from it."""
+
+import inspect
+import os
+import threading
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+
+from stepfeed.batch.arrays import as_numpy
+from stepfeed.documents import Array
+from stepfeed.engines.model import Model
+from stepfeed.errors import ConfigError, brief, printable
+
+
+def default_device() -> str:
+    return f"cuda:{os.environ.get('LOCAL_RANK', '0')}" if torch.cuda.is_available() else "cpu"
+
+
+def load(model: Model, device: str | None, precise: bool) -> Any:
+    """On a CPU in float32, which is the fastest there; on a GPU in the checkpoint's own type, unless `precise`."""
+    if model.loaded is not None:
+        return model.loaded.eval()
+    transformers.utils.logging.disable_progress_bar()
+    try:
+        place = torch.device(device or default_device())
+        options = {"revision": model.revision, "use_safetensors": True, "trust_remote_code": False}
+        dtype = torch.float32 if precise or place.type == "cpu" else "auto"
+        return transformers.AutoModelForCausalLM.from_pretrained(model.name, dtype=dtype, **options).to(place).eval()
+    except Exception as error:  # transformers raises every kind
+        raise ConfigError(
+            f"transformers cannot load {printable(model.name)} as a causal language model ({brief(str(error), 400)}). "
+            "Weights must be safetensors. If it needs custom code, load it yourself and pass the object."
+        ) from error
+
+
+class Taps:
+    """Records the residual stream after `k` blocks, for each `k` of `slots`, in the calls that this thread makes.
+
+    transformers' own `hidden_states` would hold every layer's, and the last one after the final norm.
+    """
+
+    def __init__(self, model: Any, slots: Sequence[int]) -> None:
+        count = model.config.get_text_config().num_hidden_layers
+        lists = (module for module in model.get_decoder().modules() if isinstance(module, torch.nn.ModuleList))
+        if (blocks := next((found for found in lists if len(found) == count), None)) is None:
+            raise ConfigError(f"{type(model).__name__} has no list of {count} blocks to take states from. Use vLLM.")
+        self._blocks, self._slots, self._thread = blocks, slots, threading.get_ident()
+        self._seen: dict[int, torch.Tensor] = {}
+
+    def __enter__(self) -> "Taps":
+        self._hooks = [
+            self._blocks[slot].register_forward_pre_hook(partial(self._before, slot), with_kwargs=True)
+            if slot < len(self._blocks)
+            else self._blocks[-1].register_forward_hook(partial(self._after, slot))
+            for slot in self._slots
+        ]
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def states(self) -> torch.Tensor:
+        """`[rows, tokens, slots, hidden]`, of the last call."""
+        return torch.stack([self._seen[slot] for slot in self._slots], dim=2)
+
+    def _before(self, slot: int, block: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
+        self._after(slot, block, arguments, arguments[0] if arguments else named["hidden_states"])
+
+    def _after(self, slot: int, block: Any, arguments: object, output: Any) -> None:
+        if threading.get_ident() == self._thread:
+            self._seen[slot] = (output[0] if isinstance(output, tuple | list) else output).clone()
+
+
+def continued(model: Any, ids: torch.Tensor, cache: Any, **inputs: Any) -> torch.Tensor:
+    """The logits for `ids`, which follow those in `cache`. transformers is renaming that argument."""
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    logits: torch.Tensor = model(input_ids=ids, use_cache=True, **{name: cache}, **inputs).logits
+    return logits
+
+
+def states_of(model: Any, ids: Array, slots: Sequence[int]) -> Array:
+    tokens = torch.tensor(ids[None], device=model.get_input_embeddings().weight.device)
+    with torch.inference_mode(), Taps(model, slots) as taps:
+        model.base_model(input_ids=tokens, use_cache=False)
+        return as_numpy(taps.states()[0])

@@ -1,0 +1,136 @@
+"""Hidden states through a Mooncake store, in either layout of hs-connectors.
+
+From 0.9 on, a handle `K` is one object, and the reply has its manifest. Before, each tensor was the object
+`K:<name>`, and the manifest, with checksums, was `K:meta`.
+"""
+
+import re
+import threading
+import zlib
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, Literal
+
+import msgspec
+import numpy as np
+
+from stepfeed.documents import Array
+from stepfeed.engines.engine import Failure, Invalid, Refused, States, Unavailable
+from stepfeed.errors import ConfigError, EngineError, brief, optional, suggest
+from stepfeed.tensor_files import DTYPES, Size, Unreadable, shaped
+
+_NAMES = ("token_ids", "hidden_states")
+_DTYPES = {f"torch.{dtype.name}": dtype for dtype in DTYPES.values()}
+_KEY = re.compile(r"[\w-]+", re.ASCII)
+
+
+class Settings(msgspec.Struct, kw_only=True):
+    """As the connector's own. This client lends the store no memory: what lay there would vanish when it exits."""
+
+    master_server_address: str = "127.0.0.1:50051"
+    local_hostname: str = "localhost"
+    metadata_server: str = "P2PHANDSHAKE"
+    protocol: str = "tcp"
+    device_name: str = ""
+    local_buffer_size: int = 2 << 30
+
+    @staticmethod
+    def of(given: object) -> "Settings":
+        for key in given if isinstance(given, Mapping) else ():
+            if key not in Settings.__struct_fields__:
+                raise ConfigError(f"mooncake has no key {brief(key)}. {suggest(key, Settings.__struct_fields__)}")
+        try:
+            return msgspec.convert(given, Settings)
+        except msgspec.ValidationError as error:
+            raise ConfigError(f'mooncake must look like {{"master_server_address": "host:50051"}}: {error}.') from None
+
+
+class _Tensor(msgspec.Struct):
+    shape: list[Size]
+    dtype: str
+    offset: Size = 0
+    nbytes: Size = 0
+    checksum: str | None = None
+
+
+class _Manifest(msgspec.Struct):
+    version: Literal[1] = 1
+    tensors: dict[str, _Tensor] = {}
+    error: str | None = None
+
+
+class Mooncake:
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._lock = settings, threading.Lock()
+        self._store: Any = None
+
+    def check(self, handle: Mapping[str, Any]) -> None:
+        if "handle" not in handle:
+            raise EngineError(
+                f"The server hands its states over as {brief(list(handle), 200)}, not through Mooncake. For files, "
+                "set the teacher's shared_storage_path instead."
+            )
+        if not isinstance(handle["handle"], str) or not _KEY.fullmatch(handle["handle"]):
+            raise Refused(f"the server named the Mooncake key {brief(handle['handle'])}, which no connector makes")
+
+    def is_ready(self, handle: Mapping[str, Any]) -> bool:
+        key = handle["handle"]
+        return any(map(self._has, (f"{key}:error", key) if "tensors" in handle else (f"{key}:meta",)))
+
+    def read(self, handle: Mapping[str, Any]) -> States:
+        key, packed = handle["handle"], "tensors" in handle
+        try:
+            if packed and not self._has(f"{key}:error"):
+                manifest = msgspec.convert(handle, _Manifest)
+            else:
+                manifest = msgspec.json.decode(self._get(f"{key}:{'error' if packed else 'meta'}").data, type=_Manifest)
+            if manifest.error is not None:
+                raise Unreadable(f"the server reports {brief(manifest.error, 300)}")
+            whole = self._get(key) if packed else None
+            return States(*(self._tensor(key, name, manifest, whole) for name in _NAMES))
+        except (ValueError, Unreadable) as error:
+            raise Invalid(f"the Mooncake object {key} cannot be used: {error}") from None
+
+    def remove(self, handle: Mapping[str, Any]) -> None:
+        suffixes = ("", ":error") if "tensors" in handle else (*(f":{name}" for name in _NAMES), ":meta")
+        for suffix in suffixes:
+            with suppress(Failure):  # the store evicts in time what is left
+                self._open().remove(handle["handle"] + suffix, force=True)
+
+    def sweep(self, mark: str) -> None:
+        if self._store is not None:
+            self._store.remove_by_regex(f".*{mark}.*", force=True)
+
+    def _tensor(self, key: str, name: str, manifest: _Manifest, whole: Array | None) -> Array:
+        if (tensor := manifest.tensors.get(name)) is None:
+            raise Unreadable(f"it has no tensor {name!r}")
+        data = self._get(f"{key}:{name}") if whole is None else whole[tensor.offset :][: tensor.nbytes]
+        if tensor.checksum is not None and tensor.checksum != f"{zlib.crc32(data.data):08x}":
+            raise Unreadable(f"the checksum of {name} is wrong")
+        return shaped(name, data, _DTYPES.get(tensor.dtype), tensor.shape)
+
+    def _has(self, key: str) -> bool:
+        if (status := self._open().is_exist(key)) not in (0, 1):
+            raise Unavailable(f"the Mooncake master {self._settings.master_server_address} gave the status {status}")
+        return bool(status)
+
+    def _get(self, key: str) -> Array:
+        if not (data := self._open().get(key)):
+            raise Unreadable("it is gone, or larger than mooncake.local_buffer_size")
+        return np.frombuffer(data, np.uint8)
+
+    def _open(self) -> Any:
+        with self._lock:
+            if self._store is None:
+                store, given = (
+                    optional("mooncake.store", "Mooncake", "mooncake").MooncakeDistributedStore(),
+                    self._settings,
+                )
+                status = store.setup(
+                    *(given.local_hostname, given.metadata_server, 0, given.local_buffer_size),
+                    *(given.protocol, given.device_name, given.master_server_address),
+                )
+                if status:
+                    raise Unavailable(f"the Mooncake master {given.master_server_address} cannot be joined ({status})")
+                self._store = store
+            return self._store

@@ -1,0 +1,117 @@
+"""One server's HTTP interface. Every way that a call can go wrong becomes one of the kinds of `Failure`."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import urlsplit
+
+import aiohttp
+import msgspec
+
+from stepfeed.engines.engine import Invalid, Refused, Unavailable
+from stepfeed.errors import ConfigError, EngineError, brief, check_amount, check_flag, printable
+
+T = TypeVar("T")
+
+_CONNECT_SECONDS = 10.0
+_IDLE_SECONDS = 2.0  # uvicorn closes a connection after 5, and one that is reused just then fails
+_LARGEST_REPLY = 1 << 30
+
+
+class Forbidden(EngineError):
+    """The server wants another key."""
+
+
+class Connection(NamedTuple):
+    timeout: float
+    api_key: str | None
+    keepalive: bool
+
+    @staticmethod
+    def of(timeout: object, api_key: object, keepalive: object) -> "Connection":
+        key = os.environ.get("VLLM_API_KEY") if api_key is None else api_key
+        if key is not None and not (isinstance(key, str) and key.isascii() and key.isprintable()):
+            raise ConfigError("api_key must be printable ASCII text. Check it for a stray line break.")
+        if not (seconds := check_amount("timeout", timeout)):
+            raise ConfigError("timeout must be more than 0 seconds.")
+        return Connection(seconds, key, check_flag("keepalive", keepalive))
+
+
+class Server:
+    def __init__(self, url: str, connection: Connection) -> None:
+        self._url, self.connection = url, connection
+        parts = urlsplit(url)
+        self.name = printable(parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl())
+        """The URL, without a password."""
+        self._session: aiohttp.ClientSession | None = None
+
+    async def call(self, path: str, body: object, reply: type[T], timeout: float | None = None) -> T:
+        """GET if there is no `body`. With `reply=bytes`, the reply is not taken for JSON."""
+        where, seconds = self.name + path, timeout or self.connection.timeout
+        try:
+            async with self._open().request(
+                "GET" if body is None else "POST",
+                self._url + path,
+                data=None if body is None else msgspec.json.encode(body),
+                timeout=aiohttp.ClientTimeout(seconds, sock_connect=_CONNECT_SECONDS),
+                allow_redirects=False,
+            ) as response:
+                status, data = response.status, bytearray()
+                async for piece in response.content.iter_any():
+                    data += piece
+                    if len(data) > _LARGEST_REPLY:
+                        raise Invalid(f"{where} gave a reply of more than {_LARGEST_REPLY:,} bytes")
+        except aiohttp.ClientError as error:
+            raise Unavailable(f"{where} cannot be reached ({type(error).__name__}: {brief(str(error), 200)})") from None
+        except TimeoutError:
+            raise Unavailable(f"{where} gave no reply within {seconds:g} s") from None
+        if status != 200:
+            raise _rejection(f"{where} answered {status} ({brief(_message(data), 300)})", status)
+        try:
+            return bytes(data) if reply is bytes else msgspec.json.decode(data, type=reply)  # type: ignore[return-value]
+        except (ValueError, RecursionError) as error:
+            raise Invalid(f"{where} gave a malformed reply ({brief(str(error), 200)})") from None
+
+    async def close(self) -> None:
+        if self._session is not None:
+            await self._session.close()
+
+    def _open(self) -> aiohttp.ClientSession:
+        if self._session is None:
+            _, api_key, keepalive = self.connection
+            reuse: dict[str, Any] = {"keepalive_timeout": _IDLE_SECONDS} if keepalive else {"force_close": True}
+            headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {api_key}"} if api_key else {})
+            self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, **reuse), headers=headers)
+        return self._session
+
+
+def base_urls(given: object) -> tuple[str, ...]:
+    """OpenAI's clients take them with `/v1`, so people write them both ways."""
+    urls = []
+    for url in given if isinstance(given, Sequence) and not isinstance(given, str) else [given]:
+        try:
+            parts = urlsplit(url) if isinstance(url, str) else None
+            valid = parts and parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        except ValueError:
+            valid = False
+        if not valid:
+            raise ConfigError(f"urls must look like http://host:8000, not {brief(url)}.")
+        urls.append(str(url).rstrip("/").removesuffix("/v1"))
+    return tuple(dict.fromkeys(urls))
+
+
+def _rejection(message: str, status: int) -> EngineError:
+    if status in (401, 403):
+        return Forbidden(f"{message}. Check api_key.")
+    return Unavailable(message) if status >= 500 or status in (408, 429) else Refused(message)
+
+
+def _message(data: bytearray) -> str:
+    """Servers nest it in several ways."""
+    try:
+        found = msgspec.json.decode(data)
+        for key in ("error", "detail", "message"):
+            found = found.get(key, found) if isinstance(found, dict) else found
+        return str(found)
+    except (ValueError, RecursionError):
+        return data[:300].decode(errors="replace")

@@ -1,0 +1,118 @@
+"""How hidden states get here from a server: the interface, and files in a shared folder."""
+
+import asyncio
+import fcntl
+import glob
+import os
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, Protocol
+
+from stepfeed.engines.background import Background
+from stepfeed.engines.engine import Invalid, Refused, States
+from stepfeed.errors import EngineError, brief, printable, warn
+from stepfeed.tensor_files import Unreadable, open_tensors
+
+_FIRST_POLL, _LONGEST_POLL = 0.002, 0.05
+
+
+class Transfer(Protocol):
+    """A handle is the `kv_transfer_params` of a reply. All methods block."""
+
+    def check(self, handle: Mapping[str, Any]) -> None:
+        """Raise unless the other methods may be given it."""
+
+    def is_ready(self, handle: Mapping[str, Any]) -> bool:
+        """Whether the server has stopped writing: its reply comes before that."""
+
+    def read(self, handle: Mapping[str, Any]) -> States: ...
+
+    def remove(self, handle: Mapping[str, Any]) -> None: ...
+
+    def sweep(self, mark: str) -> None:
+        """Remove what is left of the requests whose ids hold `mark`."""
+
+
+async def ready(background: Background, transfer: Transfer, handle: Mapping[str, Any], deadline: float) -> bool:
+    poll = _FIRST_POLL
+    while not await background.blocking(transfer.is_ready, handle):
+        if time.monotonic() > deadline:
+            return False
+        await asyncio.sleep(poll)
+        poll = min(2 * poll, _LONGEST_POLL)
+    return True
+
+
+class Files:
+    """vLLM holds a lock on `<path>.lock` until it has written `<path>`. Both are the client's to remove."""
+
+    def __init__(self, folder: str | None) -> None:
+        self._folder, self._warned = folder and os.path.realpath(folder), False
+
+    def check(self, handle: Mapping[str, Any]) -> None:
+        if "hidden_states_path" not in handle:
+            raise EngineError(
+                f"The server hands its states over as {brief(list(handle), 200)}, not as files. If it uses Mooncake, "
+                "set the teacher's mooncake."
+            )
+        if self._folder is None:
+            raise EngineError(
+                f"The server writes its states to files such as {brief(handle['hidden_states_path'], 200)}. Set the "
+                "teacher's shared_storage_path to their folder: only files in it are read and removed."
+            )
+        self._path(handle)
+
+    def is_ready(self, handle: Mapping[str, Any]) -> bool:
+        try:
+            descriptor = os.open(f"{self._path(handle)}.lock", os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        except OSError:
+            return True
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        except OSError:
+            pass  # a file system without locks
+        finally:
+            os.close(descriptor)
+        return True
+
+    def read(self, handle: Mapping[str, Any]) -> States:
+        path = self._path(handle)
+        try:
+            with open_tensors(path, follow_link=False) as file:
+                return States.read(file)
+        except FileNotFoundError:
+            raise Invalid(f"{printable(path)} never came. Is its folder shared with the server?") from None
+        except (OSError, Unreadable) as error:
+            raise Invalid(f"{printable(path)} cannot be read: {getattr(error, 'strerror', error)}") from None
+
+    def remove(self, handle: Mapping[str, Any]) -> None:
+        path = self._path(handle)
+        for name in (path, f"{path}.lock"):
+            self._unlink(name)
+
+    def sweep(self, mark: str) -> None:
+        for name in glob.glob(f"*{mark}*.safetensors*", root_dir=self._folder) if self._folder else ():
+            self._unlink(f"{self._folder}/{name}")
+
+    def _path(self, handle: Mapping[str, Any]) -> str:
+        given = handle["hidden_states_path"]
+        if isinstance(given, str) and given.endswith(".safetensors") and "\0" not in given:
+            parent, name = os.path.split(given)
+            if f"{(parent := os.path.realpath(parent))}/".startswith(f"{self._folder}/"):
+                return f"{parent}/{name}"
+        raise Refused(
+            f"the server named {brief(given, 200)}, which is no safetensors file in shared_storage_path "
+            f"({printable(str(self._folder))}), so it was neither read nor removed"
+        )
+
+    def _unlink(self, path: str) -> None:
+        try:
+            with suppress(FileNotFoundError):
+                os.unlink(path)
+        except OSError as error:
+            if not self._warned:
+                self._warned = True
+                warn(f"Cannot remove {printable(path)} ({error.strerror}), so the folder fills up. Check your rights.")

@@ -1,0 +1,62 @@
+"""A span's states on disk, by teacher, layers and token ids: a safetensors file with a checksum."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from stepfeed.cache.claims import claim
+from stepfeed.cache.inventory import STATES, Limit
+from stepfeed.documents import Array, digest
+from stepfeed.engines.engine import Invalid, States
+from stepfeed.errors import StorageError, printable
+from stepfeed.teacher.teacher import Teacher
+from stepfeed.tensor_files import Unreadable, bytes_of, open_tensors, serialized
+
+
+class StatesCache:
+    def __init__(self, teacher: Teacher, folder: Path) -> None:
+        group = digest(teacher.model.identity, teacher.slots, teacher.dtype.name, teacher.cache_fp8)[:16]
+        self.folder, self._group = folder, folder / STATES / group
+        self._about = f"states of {printable(teacher.model.name)}, layers {list(teacher.slots)}"
+        self.limit = Limit(folder, STATES, teacher.cache_limit)
+
+    def path(self, ids: Array) -> Path:
+        name = xxhash.xxh3_128_hexdigest(bytes_of(ids.astype(np.dtype("<i8"), copy=False)))
+        return self._group / name[:2] / f"{name}.safetensors"
+
+    def read(self, path: Path) -> States | None:
+        try:
+            with open_tensors(path) as file:
+                states = States.read(file)
+                if file.metadata.get("checksum") != self._checksum(states):
+                    raise Unreadable("its checksum is wrong")
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (OSError, Unreadable) as error:
+            with suppress(OSError):
+                path.unlink()  # or `prepare` would take it for done
+            raise Invalid(f"the cached {printable(str(path))} is damaged: {error}") from None
+        self.limit.use(path)
+        return states
+
+    def write(self, path: Path, states: States) -> None:
+        parts = serialized(states.tensors(), {"about": self._about, "checksum": self._checksum(states)})
+        try:
+            with claim(path) as held:
+                if held is not None:
+                    held.publish(*parts)
+        except OSError as error:
+            raise StorageError(
+                f"Cannot write states to the cache {printable(str(self.folder))} ({error.strerror}). Free some space, "
+                "or set the teacher's cache or cache_limit."
+            ) from None
+        self.limit.add(sum(map(len, parts)))
+
+    def _checksum(self, states: States) -> str:
+        checksum = xxhash.xxh3_64(self._group.name.encode())
+        for array in states.tensors().values():
+            checksum.update(f"{array.dtype.name}{array.shape}".encode())
+            checksum.update(bytes_of(array))
+        return checksum.hexdigest()

@@ -1,0 +1,54 @@
+"""The built-in transforms. They use a generator's raw bits, which NumPy keeps the same in all versions."""
+
+import functools
+import math
+import statistics
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stepfeed.batch.arrays import as_numpy, as_torch
+from stepfeed.documents import Array
+from stepfeed.errors import check_amount
+
+_LEVELS = 1 << 16
+
+
+@dataclass(frozen=True)
+class _Noise:
+    scale: float = 0.05
+
+    def __post_init__(self) -> None:
+        check_amount("The scale of noise", self.scale)
+
+    def __call__(self, states: Any, rng: np.random.Generator) -> Any:
+        values = as_numpy(states)
+        bits = np.asarray(rng.bit_generator.random_raw(math.ceil(values.size / 4)), "<u8").view("<u2")
+        noisy = self._unit(bits[: values.size].reshape(values.shape))
+        noisy *= np.float32(self.scale)
+        noisy += values
+        return noisy.astype(values.dtype) if values is states else as_torch(noisy.astype(values.dtype))
+
+    def _unit(self, bits: Array) -> Array:
+        raise NotImplementedError
+
+
+class UniformNoise(_Noise):
+    """Adds noise between `-scale` and `scale`."""
+
+    def _unit(self, bits: Array) -> Array:
+        return np.subtract(bits, (_LEVELS - 1) / 2, dtype=np.float32) / np.float32(_LEVELS / 2)
+
+
+class GaussianNoise(_Noise):
+    """Adds noise with the standard deviation `scale`."""
+
+    def _unit(self, bits: Array) -> Array:
+        return _quantiles()[bits]
+
+
+@functools.cache
+def _quantiles() -> Array:
+    inverse = statistics.NormalDist().inv_cdf
+    return np.array([inverse((level + 0.5) / _LEVELS) for level in range(_LEVELS)], np.float32)

@@ -1,0 +1,164 @@
+"""Gets one span's states: from the stored files, else from the cache, else from an engine."""
+
+import asyncio
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from stepfeed.documents import Array, Span
+from stepfeed.engines.background import Background
+from stepfeed.engines.embedded import Embedded
+from stepfeed.engines.engine import Engine, Failure, Invalid, States
+from stepfeed.engines.mooncake import Mooncake
+from stepfeed.engines.pool import EnginePool
+from stepfeed.engines.server import Server
+from stepfeed.engines.transfers import Files, Transfer
+from stepfeed.engines.vllm import Extraction, Vllm
+from stepfeed.errors import ConfigError, EngineError, StorageError, printable, warn
+from stepfeed.teacher.cache import StatesCache
+from stepfeed.teacher.samples import check_form, quantized, restored
+from stepfeed.teacher.stored import Stored
+from stepfeed.teacher.teacher import Teacher
+
+ORIGINS = ("stored", "cached", "generated")
+
+
+class Missing(EngineError):
+    """The states are not on disk, and `on_missing` forbids generating them."""
+
+
+class Order(NamedTuple):
+    ids: Array
+    spans: Callable[[], Sequence[Span]]
+    """Those of its batch. Finding their lines can take a while."""
+    number: int
+    deliver: Callable[[Array], None] | None
+    """Gets `[tokens, slots, hidden]`, in a worker thread. None only fills the cache."""
+
+    def span(self) -> Span:
+        return self.spans()[self.number]
+
+
+class Notices:
+    """What went wrong in the background and was mended. Each kind is warned of once, in the caller's thread."""
+
+    def __init__(self) -> None:
+        self.counts, self._unsaid, self._lock = Counter[str](), list[str](), threading.Lock()
+
+    def add(self, kind: str, message: str) -> None:
+        with self._lock:
+            self.counts[kind] += 1
+            if self.counts[kind] == 1:
+                self._unsaid.append(message)
+
+    def say(self) -> None:
+        while self._unsaid:
+            warn(f"{self._unsaid.pop(0)} stats() counts on, without more warnings.")
+
+
+class Supply:
+    def __init__(self, teacher: Teacher, cache_folder: Path, threads: int, notices: Notices) -> None:
+        self._teacher, self._notices = teacher, notices
+        self.background = Background(threads)
+        folder = Path(teacher.cache) if isinstance(teacher.cache, str) else cache_folder
+        self.cache = StatesCache(teacher, folder) if teacher.cache else None
+        self._stored = Stored(None if teacher.stored is True else teacher.stored) if teacher.stored else None
+        self._pool: EnginePool | None = None
+        self._requests = asyncio.Semaphore(teacher.concurrency)
+        self._under_way = weakref.WeakValueDictionary[Path, asyncio.Lock]()
+
+    def order(self, order: Order) -> Future[str]:
+        """Gives the origin of the states, or raises `Missing` or the last `Failure`."""
+        if (highest := int(order.ids.max())) >= self._teacher.model.vocabulary:
+            span = order.span()
+            raise ConfigError(
+                f"{printable(span.file)}:{span.line} has the token id {highest}, and the teacher's vocabulary has "
+                f"{self._teacher.model.vocabulary}. Use the teacher's own tokenizer."
+            )
+        return self.background.submit(self._get(order))
+
+    async def _get(self, order: Order) -> str:
+        path = None if self.cache is None else self.cache.path(order.ids)
+        # Looking ahead meets the same span again in the next pass, perhaps before the first is cached.
+        async with nullcontext() if path is None else self._under_way.setdefault(path, asyncio.Lock()):
+            if (path or self._stored) and (origin := await self.background.blocking(self._from_disk, order, path)):
+                return origin
+            if self._teacher.on_missing != "generate":
+                raise Missing("its states are neither stored nor cached")
+            async with self._requests:
+                await self._engines().run(partial(self._generate, order, path))
+            return "generated"
+
+    def _from_disk(self, order: Order, path: Path | None) -> str | None:
+        teacher, failure = self._teacher, None
+        if self._stored is not None:
+            try:
+                if (states := self._stored.read(order.span())) is not None:
+                    return self._hand_over(order, self._checked(order, states), "stored")
+            except Invalid as error:
+                failure = Invalid(f"{printable(self._stored.path(order.span()))}: {error}")
+                if teacher.strict:
+                    raise failure from None
+        if self.cache is not None and path is not None:
+            try:
+                if order.deliver is None and path.exists():
+                    return "cached"
+                if (states := self.cache.read(path)) is not None:
+                    return self._hand_over(order, self._checked(order, states), "cached")
+            except Invalid as error:
+                failure = error
+        if failure is not None:
+            if teacher.on_missing != "generate":
+                raise failure
+            self._notices.add("damaged_files", f"States are generated anew, as {failure}.")
+        return None
+
+    async def _generate(self, order: Order, path: Path | None, engine: Engine) -> None:
+        await self.background.blocking(self._accept, order, path, await engine.hidden_states(order.ids))
+
+    def _accept(self, order: Order, path: Path | None, states: States) -> None:
+        """The batch gets what the cache will give later, so a warm pass equals a cold one."""
+        if self._teacher.cache_fp8:
+            check_form(states, order.ids, len(self._teacher.slots), self._teacher.model.hidden)
+            states = quantized(states)
+        values = self._checked(order, states)
+        if self.cache is not None and path is not None:
+            try:
+                self.cache.write(path, states if self._teacher.cache_fp8 else States(order.ids, values))
+            except StorageError as error:
+                if order.deliver is None:
+                    raise
+                self._notices.add("unwritten_files", f"{error} Batches are unaffected.")
+        self._hand_over(order, values, "generated")
+
+    def _checked(self, order: Order, states: States) -> Array:
+        check_form(states, order.ids, len(self._teacher.slots), self._teacher.model.hidden)
+        return restored(states, self._teacher.dtype)
+
+    @staticmethod
+    def _hand_over(order: Order, values: Array, origin: str) -> str:
+        if order.deliver is not None:
+            order.deliver(values)
+        return origin
+
+    def _engines(self) -> EnginePool:
+        if self._pool is None:
+            teacher = self._teacher
+            engines = self._servers() or [Embedded(teacher.loaded.get, teacher.slots)]
+            self._pool = EnginePool(engines, self.background, teacher.retries, self._retry)
+        return self._pool
+
+    def _servers(self) -> list[Engine]:
+        teacher = self._teacher
+        transfer: Transfer = Mooncake(teacher.mooncake) if teacher.mooncake else Files(teacher.shared_storage_path)
+        shared = self.background, teacher.model, teacher.served_name, Extraction(teacher.slots, transfer)
+        return [Vllm(Server(url, teacher.connection), *shared) for url in teacher.urls]
+
+    def _retry(self, failure: Failure) -> None:
+        self._notices.add("retries", f"A request for hidden states is made again, as {failure}.")

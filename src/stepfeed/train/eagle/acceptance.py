@@ -1,0 +1,54 @@
+"""Measures a trained drafter on the prompts of its recipe's validation data."""
+
+import itertools
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from stepfeed.errors import ConfigError, StepfeedWarning
+from stepfeed.feed.feed import Feed
+from stepfeed.recipe import Recipe
+from stepfeed.train.eagle import layout
+from stepfeed.train.eagle.speculation import greedy, speculate
+from stepfeed.train.settings import Settings
+
+
+def measure(recipe: Recipe, prompts: int, max_new_tokens: int, depths: int | None) -> dict[str, Any]:
+    settings, teacher, overrides = Settings.of(recipe), recipe.teacher(), recipe.validation()
+    if teacher is None or settings.objective != "eagle3":
+        raise recipe.error("this recipe trains no drafter. It needs a teacher, and train.objective: eagle3.")
+    if overrides is None:
+        raise recipe.error("the prompts come from held-out data. Set data.val_fraction or train.val_sources.")
+    drafter, layers = layout.read(Path(settings.output_dir, "model"))
+    model, depths = teacher.loaded.get(), depths or settings.eagle3.depths
+    if getattr(model, "_is_stateful", False):
+        raise ConfigError(f"{type(model).__name__} cannot take back a rejected token here. Measure it in vLLM.")
+    drafter.to(model.device)
+    ends = model.generation_config.eos_token_id
+    stops = set(ends if isinstance(ends, list) else [ends])
+    overrides |= {"teacher": None, "tensors": "numpy", "rank": 0, "world_size": 1, "packing": "none", "max_steps": None}
+    accepted, tokens, same, asked = list[int](), 0, 0, 0
+    with Feed.from_recipe(recipe, **overrides) as feed, warnings.catch_warnings():
+        warnings.simplefilter("ignore", StepfeedWarning)  # only the start of each document is used
+        for prompt in itertools.islice(_prompts(feed), prompts):
+            found = speculate(model, drafter, layers, prompt, depths, max_new_tokens, stops)
+            same += found.tokens == greedy(model, prompt, max_new_tokens, stops)
+            accepted, tokens, asked = accepted + found.accepted, tokens + len(found.tokens), asked + 1
+    drafts = max(len(accepted), 1)
+    return {
+        "acceptance_length": 1 + sum(accepted) / drafts,
+        "accepted_per_depth": [sum(run > depth for run in accepted) / drafts for depth in range(depths)],
+        "prompts": asked,
+        "identical_to_greedy": same,
+        "tokens": tokens,
+        "drafts": len(accepted),
+    }
+
+
+def _prompts(feed: Feed) -> Iterator[list[int]]:
+    """What comes before a document's first target; or of plain text, its first half."""
+    for batch in feed:
+        for place in batch.places():
+            ids, first = batch["input_ids"][place.index].tolist(), int(batch.loss_mask[place.index].argmax())
+            yield ids[: first if first > 1 else -(-len(ids) // 2)]

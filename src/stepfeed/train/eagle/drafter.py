@@ -1,0 +1,145 @@
+"""The drafter. Its tensors have the names that vLLM and speculators load."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import msgspec
+import torch
+from torch import Tensor, nn
+from transformers.models.llama import modeling_llama as llama
+
+
+class Norms(msgspec.Struct, kw_only=True):
+    """Named as in the exported config."""
+
+    norm_before_fc: bool
+    fc_norm: bool
+    norm_before_residual: bool
+    norm_output: bool
+
+
+class Past(NamedTuple):
+    keys: Tensor
+    values: Tensor
+    """Both `[rows, heads, positions, head size]`."""
+
+
+class Drafted(NamedTuple):
+    output: Tensor
+    """What the head reads."""
+    hidden: Tensor
+    """What the next depth reads."""
+    past: Past
+
+
+class Frozen(nn.Module):
+    """A copy of the teacher's matrix."""
+
+    weight: Tensor
+
+    def __init__(self, weight: Tensor, saved: bool) -> None:
+        super().__init__()
+        self.register_buffer("weight", weight, persistent=saved)
+
+
+class Drafter(nn.Module):
+    d2t: Tensor
+
+    def __init__(self, config: Any, norms: Norms, slots: int, embedding: Tensor, head: Tensor, kept: Tensor) -> None:
+        """`config` is a `LlamaConfig`. `head` has a row for each of the teacher's ids in `kept`."""
+        super().__init__()
+        self.config, self.norms, size = config, norms, config.hidden_size
+        # The head is saved with the vocabulary, so that a resumed run keeps both, whatever its data is by then.
+        self.embed_tokens, self.lm_head = Frozen(embedding, saved=False), Frozen(head.float(), saved=True)
+        self.register_buffer("d2t", kept - torch.arange(len(kept)))
+        self.input_norm = _norm(config, slots * size) if norms.norm_before_fc else nn.Identity()
+        self.fc_norm = nn.ModuleList([_norm(config, size) for _ in range(slots * norms.fc_norm)])
+        self.fc = nn.Linear(slots * size, size, bias=False)
+        self.layers = nn.ModuleList([_Block(config, norms.norm_before_residual)])
+        self.norm, self.rotary = _norm(config, size), llama.LlamaRotaryEmbedding(config)
+        for module in self.modules():
+            if isinstance(module, nn.Linear):
+                nn.init.normal_(module.weight, std=config.initializer_range)
+
+    def forward(self, states: Tensor, ids: Tensor, positions: Tensor, documents: Tensor, depths: int) -> list[Tensor]:
+        """Each depth's output for a shifted batch, as if every position had begun a draft and guessed right."""
+        hidden, past, outputs = self.features(states), None, []
+        for depth, mask in zip(range(depths), self._masks(documents), strict=False):
+            output, hidden, past = self.step(ids.roll(-depth, 1), hidden, positions + depth, past, mask)
+            outputs.append(output)
+        return outputs
+
+    def features(self, states: Tensor) -> Tensor:
+        states = self.input_norm(states.float())
+        if self.fc_norm:
+            parts = zip(self.fc_norm, states.chunk(len(self.fc_norm), -1), strict=True)
+            states = torch.cat([norm(part) for norm, part in parts], -1)
+        features: Tensor = self.fc(states)
+        return features
+
+    def step(self, ids: Tensor, hidden: Tensor, positions: Tensor, past: Past | None, mask: Tensor) -> Drafted:
+        """`mask` says which of the past positions, and then of these, each of these sees."""
+        embedded = self.embed_tokens.weight[ids].float()
+        hidden, past = self.layers[0](embedded, hidden, self.rotary(embedded, positions), past, mask)
+        output = self.norm(hidden)
+        return Drafted(output, output if self.norms.norm_output else hidden, past)
+
+    def logits(self, output: Tensor) -> Tensor:
+        return nn.functional.linear(output, self.lm_head.weight).float()
+
+    def earlier(self, queries: Tensor, keys: Tensor) -> Tensor:
+        """Which positions see which."""
+        back = queries[:, None] - keys[None]
+        return (back >= 0) & (back < (getattr(self.config, "sliding_window", None) or torch.inf))
+
+    def _masks(self, documents: Tensor) -> Iterator[Tensor]:
+        """A draft sees its document so far, and its own earlier guesses."""
+        index = torch.arange(documents.shape[1], device=documents.device)
+        own = (index[:, None] == index[None]).expand(len(documents), 1, -1, -1)
+        same = (documents[:, :, None] == documents[:, None]) & (documents[:, None] >= 0)
+        mask = (same & self.earlier(index, index))[:, None] | own
+        while True:
+            yield mask
+            mask = torch.cat([mask, own], -1)
+
+
+class _Block(nn.Module):
+    def __init__(self, config: Any, norm_before_residual: bool) -> None:
+        super().__init__()
+        self._norm_before_residual = norm_before_residual
+        self.input_layernorm, self.hidden_norm = _norm(config, config.hidden_size), _norm(config, config.hidden_size)
+        self.self_attn = _Attention(config)
+        self.post_attention_layernorm, self.mlp = _norm(config, config.hidden_size), llama.LlamaMLP(config)
+
+    def forward(self, embedded: Tensor, hidden: Tensor, angles: Any, past: Past | None, mask: Tensor) -> Any:
+        normed = self.hidden_norm(hidden)
+        attended, past = self.self_attn(torch.cat([self.input_layernorm(embedded), normed], -1), angles, past, mask)
+        hidden = (normed if self._norm_before_residual else hidden) + attended
+        return hidden + self.mlp(self.post_attention_layernorm(hidden)), past
+
+
+class _Attention(nn.Module):
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        self._head, size = config.head_dim, config.hidden_size
+        queries, shared = config.num_attention_heads * self._head, config.num_key_value_heads * self._head
+        self.q_proj, self.k_proj, self.v_proj = (nn.Linear(2 * size, n, bias=False) for n in (queries, shared, shared))
+        self.o_proj = nn.Linear(queries, size, bias=False)
+
+    def forward(self, both: Tensor, angles: Any, past: Past | None, mask: Tensor) -> tuple[Tensor, Past]:
+        queries, keys, values = (
+            project(both).unflatten(-1, (-1, self._head)).transpose(1, 2)
+            for project in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        queries, keys = (part.to(values.dtype) for part in llama.apply_rotary_pos_emb(queries, keys, *angles))
+        # With a mask, the fast kernels do not take shared heads.
+        keys, values = (llama.repeat_kv(part, queries.shape[1] // part.shape[1]) for part in (keys, values))
+        if past is not None:
+            keys, values = torch.cat([past.keys, keys], 2), torch.cat([past.values, values], 2)
+        attended = nn.functional.scaled_dot_product_attention(queries, keys, values, mask)
+        return self.o_proj(attended.transpose(1, 2).flatten(2)), Past(keys, values)
+
+
+def _norm(config: Any, size: int) -> nn.Module:
+    norm: nn.Module = llama.LlamaRMSNorm(size, config.rms_norm_eps)
+    return norm

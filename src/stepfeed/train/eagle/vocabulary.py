@@ -1,0 +1,41 @@
+"""The draft vocabulary: the teacher's ids that the drafter can propose, in ascending order."""
+
+import warnings
+from collections.abc import Iterable
+
+import numpy as np
+
+from stepfeed.batch.batch import Batch
+from stepfeed.documents import Array
+from stepfeed.errors import ConfigError, StepfeedWarning, brief, printable
+
+_ENOUGH_TARGETS = 20_000_000
+
+
+def commonest(batches: Iterable[Batch], size: int, vocabulary: int) -> Array:
+    """Of the targets at the start of the first pass. Ties, and so the ids never seen, go to the lower id."""
+    counts, seen = np.zeros(vocabulary, np.int64), 0
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", StepfeedWarning)  # training will say the same
+        for batch in batches:
+            if batch.epoch or seen >= _ENOUGH_TARGETS:
+                break
+            targets = batch["input_ids"][batch.loss_mask]
+            counts += np.bincount(targets[targets < vocabulary], minlength=vocabulary)
+            seen += batch.loss_tokens
+    return np.sort(np.argsort(-counts, kind="stable")[:size])
+
+
+def from_offsets(path: str, vocabulary: int) -> Array:
+    """A `d2t` file of speculators."""
+    try:
+        offsets = np.load(path, allow_pickle=False)
+    except (OSError, ValueError, EOFError) as error:
+        raise ConfigError(f"{printable(path)} is no .npy file ({brief(error, 200)}). Name a d2t-<size>.npy.") from None
+    if isinstance(offsets, np.ndarray) and offsets.ndim == 1 and offsets.size and offsets.dtype.kind in "iu":
+        kept: Array = offsets.astype(np.int64) + np.arange(len(offsets))
+        if kept[0] >= 0 and kept[-1] < vocabulary and (np.diff(kept) > 0).all():
+            return kept
+    raise ConfigError(
+        f"{printable(path)} does not hold offsets into a vocabulary of {vocabulary}. Name the d2t file, not the t2d."
+    )

@@ -1,0 +1,66 @@
+"""The objective of language modelling: the next token's cross-entropy."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from stepfeed.batch.batch import Batch
+from stepfeed.batch.model_inputs import divides_loss
+from stepfeed.documents import IGNORE
+from stepfeed.errors import ConfigError
+from stepfeed.feed.feed import Feed
+from stepfeed.train.models import build_model
+from stepfeed.train.objective import Tallies
+from stepfeed.train.pretrained import write_pretrained
+from stepfeed.train.settings import Settings
+
+
+class LanguageModelling:
+    def __init__(self, settings: Settings, feed: Feed) -> None:
+        model, self.identity = build_model(settings, feed._tokenizer)
+        self.model, self._settings, self._feed = model, settings, feed
+        self._vocabulary = model.get_input_embeddings().weight.shape[0]
+        config = model.config.get_text_config()
+        learned = not any(hasattr(config, name) for name in ("rope_parameters", "rotary_dim"))
+        self._positions = getattr(config, "max_position_embeddings", None) if learned else None
+
+    def check(self, batch: Batch) -> None:
+        """On a GPU, an index past the end of an embedding would only say "device-side assert"."""
+        if (highest := int(max(batch["input_ids"].max(), batch["labels"].max()))) >= self._vocabulary:
+            raise ConfigError(
+                f"Step {batch.step} has the token id {highest}, and the model's vocabulary has {self._vocabulary}. "
+                "Use the model's own tokenizer, or raise vocab_size in train.config."
+            )
+        if self._positions and (width := batch["input_ids"].shape[1]) > self._positions:
+            raise ConfigError(f"Rows have {width} positions, and the model has {self._positions}. Lower data.seq_len.")
+
+    def prepare(self, batch: Batch) -> Batch:
+        return batch
+
+    def loss(self, forward: Callable[..., Any], micro: Batch) -> tuple[torch.Tensor, Tallies]:
+        loss = self._loss(forward, micro)
+        return loss, {"loss": loss * micro.loss_divisor, "targets": micro.loss_mask.sum()}
+
+    def figures(self, sums: Mapping[str, float]) -> dict[str, float]:
+        return {"loss": sums["loss"] / max(sums["targets"], 1)}
+
+    def write(self, folder: Path, whole: Mapping[str, torch.Tensor] | None) -> None:
+        model = self.model
+        if whole is not None:
+            model, _ = build_model(self._settings, self._feed._tokenizer)
+            model.load_state_dict(whole, strict=False)
+        write_pretrained(model, self._feed, self._settings, folder)
+
+    def _loss(self, forward: Callable[..., Any], micro: Batch) -> torch.Tensor:
+        own = divides_loss(self.model)
+        outputs = forward(**micro.model_inputs(self.model, attend_across=self._settings.attend_across, labels=own))
+        if own:
+            loss: torch.Tensor = outputs.loss
+            return loss
+        logits, labels = outputs.logits[:, :-1].flatten(0, 1).float(), micro["labels"][:, 1:].flatten()
+        total = torch.nn.functional.cross_entropy(
+            logits, labels.to(logits.device), ignore_index=IGNORE, reduction="sum"
+        )
+        return total / micro.loss_divisor

@@ -1,0 +1,32 @@
+"""Builds the objective that a recipe names."""
+
+import numpy as np
+import torch
+
+from stepfeed.documents import Array
+from stepfeed.feed.feed import Feed
+from stepfeed.recipe import Recipe
+from stepfeed.train.eagle.objective import Drafting
+from stepfeed.train.eagle.vocabulary import commonest, from_offsets
+from stepfeed.train.language import LanguageModelling
+from stepfeed.train.objective import Objective
+from stepfeed.train.settings import Eagle3, Settings
+from stepfeed.train.world import World
+
+
+def build_objective(recipe: Recipe, settings: Settings, feed: Feed, world: World, resumes: bool) -> Objective:
+    torch.manual_seed(settings.seed)
+    if (teacher := feed.teacher) is None:
+        return LanguageModelling(settings, feed)
+    kept = _draft_vocabulary(recipe, settings.eagle3, teacher.model.vocabulary, resumes)
+    return Drafting(teacher, settings.eagle3, kept, world)
+
+
+def _draft_vocabulary(recipe: Recipe, options: Eagle3, vocabulary: int, resumes: bool) -> Array:
+    if options.vocabulary is not None:
+        return from_offsets(recipe.resolve(options.vocabulary), vocabulary)
+    if resumes or options.draft_vocab_size >= vocabulary:  # a checkpoint brings its own
+        return np.arange(min(options.draft_vocab_size, vocabulary))
+    whole_steps = {"rank": 0, "world_size": 1, "epochs": None, "max_steps": None, "skip_steps": ()}
+    with Feed.from_recipe(recipe, teacher=None, tensors="numpy", **whole_steps) as feed:
+        return commonest(feed, options.draft_vocab_size, vocabulary)
