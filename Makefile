@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint
+.PHONY: demo test test-servers lint
 
 demo: .venv/.train
 	rm -rf runs/demo
@@ -13,6 +13,9 @@ demo: .venv/.train
 
 test: .venv/.dev
 	$(BIN)/python -m pytest $(ARGS)
+
+test-servers: .venv/.dev
+	$(BIN)/python -m pytest -s tests/test_real_servers.py $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check

@@ -13,6 +13,15 @@ os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1", "AWS_EC2_ME
 os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 
 
+def pytest_addoption(parser):
+    servers = parser.getgroup("real servers")
+    servers.addoption("--teacher", metavar="URL", help="a vLLM that extracts the layers [2, 15, 27, 30]")
+    servers.addoption("--folder", help="its shared_storage_path")
+    servers.addoption("--mooncake", metavar="HOST:PORT", help="or its Mooncake master")
+    servers.addoption("--tolerance", type=float, default=1e-3, help="of its states; raise it unless it runs in float32")
+    servers.addoption("--drafter", metavar="URL", help="a vLLM that serves the drafter of examples/drafter")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     """CI has everything but a GPU and real inference servers, so any other skip there hides a test."""
