@@ -15,9 +15,9 @@ from teaching import STATES, spans_in
 from training import CONFIG, invoke, losses, metrics
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from stepfeed import ConfigError, EngineError, Feed
+from stepfeed import ConfigError, EngineError, Feed, StepfeedError
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*became padding", "ignore:.*is fatal")
+pytestmark = pytest.mark.filterwarnings("ignore:.*became padding", "ignore:.*is fatal", "ignore::FutureWarning")
 
 
 def save_teacher(folder, tokenizer, shard_size="1GB", **config):
@@ -25,7 +25,9 @@ def save_teacher(folder, tokenizer, shard_size="1GB", **config):
     torch.manual_seed(0)
     config = CONFIG | {"num_hidden_layers": 4, "num_key_value_heads": 1, "initializer_range": 0.2} | config
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config, vocab_size=len(tokenizer)))
-    model.model.norm.weight.data.uniform_(0.5, 1.5)
+    for name, value in model.named_parameters():
+        if value.ndim == 1 and ".layers." not in name:
+            value.data.uniform_(0.5, 1.5)
     model.save_pretrained(folder, max_shard_size=shard_size), tokenizer.save_pretrained(folder)
     return folder
 
@@ -100,6 +102,8 @@ def test_on_the_same_weights_and_batch_the_loss_and_accuracies_equal_those_of_sp
         theirs = their_figures(tmp_path / "before", feed[24], options.get("depths", 3), options.get("decay", 1.0))
     rows = metrics(tmp_path / "out")
     assert len(theirs) == 1 + 3 * options.get("depths", 3) and theirs["full_acc_1"] > 0
+    for name in [name for name in theirs if name.startswith("cond_acc") and name != "cond_acc_0"]:
+        assert 1 >= rows[24][name] >= theirs.pop(name) - 1e-6  # they count a draft at a document's end as wrong
     assert {name: rows[24][name] for name in theirs} == pytest.approx(theirs, rel=1e-4)
     assert rows[24]["loss"] < 0.8 * rows[0]["loss"]
 
@@ -145,7 +149,7 @@ def test_the_vocabulary_of_speculators_is_taken_and_a_resumed_run_keeps_its_own(
         invoke("train", tmp_path / "recipe.yaml")
 
 
-@pytest.mark.parametrize("kind", ["gemma3_text", "qwen3"])
+@pytest.mark.parametrize("kind", ["gemma3_text", "phi"])
 def test_the_targets_are_the_teachers_own_predictions(tmp_path, oracle, kind):
     """With all its weights at zero, a drafter predicts the uniform distribution."""
     teacher = save_teacher(tmp_path / "teacher", oracle, model_type=kind, head_dim=16, tie_word_embeddings=True)
@@ -226,6 +230,14 @@ def test_a_breaker_on_one_rank_stops_all_with_a_checkpoint_and_no_step_is_lost(t
     server.fault = lambda ids, attempt: None
     invoke("train", recipe), invoke("train", recipe, "--set", "train.output_dir=smooth")
     assert losses(tmp_path / "out") == pytest.approx(losses(tmp_path / "smooth"), rel=1e-4)
+
+
+def test_a_run_without_any_states_fails_and_keeps_its_steps(tmp_path, teacher):
+    for steps in (3, 30):
+        recipe = recipe_in(tmp_path, teacher, {"max_steps": steps}, {"cache": True, "on_missing": "skip"})
+        with pytest.raises(StepfeedError, match=f"last {min(steps, 10)} step.* lost all their targets"):
+            invoke("train", recipe)
+    assert not metrics(tmp_path / "out") and not list((tmp_path / "out").rglob("*.safetensors"))
 
 
 def test_validation_gets_no_noise(tmp_path, teacher):

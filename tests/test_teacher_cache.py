@@ -143,7 +143,9 @@ def recipe_of(served, folder, data, **teacher):
     return folder / "recipe.yaml"
 
 
-@pytest.mark.parametrize("data", [{"packing": "whole", "epochs": 50}, {"packing": "concat", "epochs": 2}])
+@pytest.mark.parametrize(
+    "data", [{"packing": "none", "epochs": 5, "batch_size": 7, "drop_last": True}, {"packing": "concat", "epochs": 2}]
+)
 def test_prepare_fills_the_cache_for_the_whole_run_and_continues_after_a_kill(served, tmp_path, cache, data):
     recipe, server = recipe_of(served, tmp_path, data | {"val_fraction": 0.1}), served.server
     server.fault = lambda ids, attempt: "hang" if len(server.prompts) >= 30 else None

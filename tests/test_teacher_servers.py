@@ -1,7 +1,10 @@
 """The vLLM client, the pool and the transfers, against a stub server with faults."""
 
+import gc
 import sys
+import time
 import warnings
+import weakref
 
 import pytest
 import safetensors.torch
@@ -203,6 +206,41 @@ def test_work_fails_over_at_no_cost_and_a_server_that_is_back_gets_work_again(se
     sick.start() if outage == "dead" else None
     wait_until(lambda: assert_right(next(batches)) or sick.prompts, 30)
     assert sick.greetings > greetings
+
+
+@quietly
+def test_an_outage_that_ends_before_a_step_is_due_costs_it_nothing(served):
+    served.server.fault = lambda ids, attempt: "error_engine_dead" if ids[0] > 1 else None
+    batches = iter(served.feed(numbered([4] * 30), retries=0, max_failures=1))
+    next(batches)
+    wait_until(lambda: len(served.server.prompts) == 30)
+    time.sleep(0.3)
+    served.server.fault = always(None)
+    assert [batch.lost_tokens for batch in batches] == [0] * 29
+
+
+@quietly
+def test_a_server_that_now_has_another_model_takes_no_work_from_the_others(served):
+    changed, well = served.server, served.another()
+    batches = iter(served.feed(numbered([4] * 200), urls=[changed.url, well.url], prefetch_bytes=2000))
+    assert not any(next(batches).lost_tokens for _ in range(10))
+    changed.fault, changed.model = always("error_unknown_model"), "another/model"
+    with pytest.raises(EngineError, match="served_name"):
+        for batch in batches:
+            assert not batch.lost_tokens
+            time.sleep(0.05)
+
+
+@quietly
+def test_a_batch_with_a_lost_span_is_freed_without_the_collector(served):
+    served.server.fault, arrays = always("nan"), []
+    gc.disable()
+    try:
+        for batch in served.feed(numbered([4] * 12), {"tensors": "numpy"}, retries=0):
+            arrays.append(weakref.ref(batch["hidden_states"]))
+        assert sum(array() is not None for array in arrays) == 1
+    finally:
+        gc.enable()
 
 
 def test_the_least_loaded_server_gets_the_request_within_the_concurrency(served):

@@ -22,6 +22,7 @@ from stepfeed.sources.remote import Remote, is_url
 CHUNKS, STATES = f"chunks-v{FORMAT_VERSION}", "states-v1"
 _NAME = r"([0-9a-f]{16})/([0-9a-f]{2})/\2[0-9a-f]{30}\.(chunk|safetensors|part)"
 _OURS = re.compile(rf".*/(?:{CHUNKS}|{STATES})/{_NAME}", re.DOTALL)
+_CLOCK_TICK = 0.02  # files' times are this coarse
 _SLACK = 10  # a tenth of a limit is kept free, and the cache is measured again after half of that
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
@@ -101,7 +102,8 @@ class Limit:
     def __init__(self, folder: Path, kind: str, size: int | None) -> None:
         self._folder, self._kind, self._size = folder, kind, size
         self._unmeasured, self._measuring = size or 0, threading.Lock()
-        self.was_hit = False
+        self._began, self.was_hit = time.time() - _CLOCK_TICK, False
+        """Whether a file had to go that was in use since then."""
 
     def use(self, path: Path) -> None:
         if self._size is not None:
@@ -116,7 +118,7 @@ class Limit:
             if self._unmeasured >= self._size // (2 * _SLACK):
                 self._unmeasured, inventory = 0, Inventory(self._folder, [self._kind])
                 over = inventory.over(self._size - self._size // _SLACK)
-                self.was_hit |= bool(over)
+                self.was_hit |= bool(over) and over[-1].used >= self._began
                 with suppress(OSError):  # another user's files
                     inventory.remove(over)
 

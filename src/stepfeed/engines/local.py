@@ -17,7 +17,10 @@ from stepfeed.errors import ConfigError, brief, printable
 
 
 def default_device() -> str:
-    return f"cuda:{os.environ.get('LOCAL_RANK', '0')}" if torch.cuda.is_available() else "cpu"
+    if not torch.cuda.is_available():
+        return "cpu"
+    chosen = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+    return f"cuda:{torch.cuda.current_device() if chosen else os.environ.get('LOCAL_RANK', '0')}"
 
 
 def load(model: Model, device: str | None, precise: bool) -> Any:

@@ -22,6 +22,10 @@ class Forbidden(EngineError):
     """The server wants another key."""
 
 
+class NotFound(Unavailable):
+    """After a good handshake, this means that the server was started anew with something else."""
+
+
 class Connection(NamedTuple):
     timeout: float
     api_key: str | None
@@ -43,6 +47,8 @@ class Server:
         parts = urlsplit(url)
         self.name = printable(parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl())
         """The URL, without a password."""
+        if parts.username is not None and connection.api_key:
+            raise ConfigError(f"{self.name} has a user name, and there is an api_key or VLLM_API_KEY. Give only one.")
         self._session: aiohttp.ClientSession | None = None
 
     async def call(self, path: str, body: object, reply: type[T], timeout: float | None = None) -> T:
@@ -103,6 +109,8 @@ def base_urls(given: object) -> tuple[str, ...]:
 def _rejection(message: str, status: int) -> EngineError:
     if status in (401, 403):
         return Forbidden(f"{message}. Check api_key.")
+    if status == 404:
+        return NotFound(message)
     return Unavailable(message) if status >= 500 or status in (408, 429) else Refused(message)
 
 

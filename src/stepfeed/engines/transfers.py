@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any, Protocol
 
 from stepfeed.engines.background import Background
-from stepfeed.engines.engine import Invalid, Refused, States
+from stepfeed.engines.engine import Invalid, States
 from stepfeed.errors import EngineError, brief, printable, warn
 from stepfeed.tensor_files import Unreadable, open_tensors
 
@@ -103,9 +103,9 @@ class Files:
             parent, name = os.path.split(given)
             if f"{(parent := os.path.realpath(parent))}/".startswith(f"{self._folder}/"):
                 return f"{parent}/{name}"
-        raise Refused(
-            f"the server named {brief(given, 200)}, which is no safetensors file in shared_storage_path "
-            f"({printable(str(self._folder))}), so it was neither read nor removed"
+        raise EngineError(
+            f"The server named {brief(given, 200)}, which is no safetensors file in shared_storage_path "
+            f"({printable(str(self._folder))}), so it was neither read nor removed. Check that folder."
         )
 
     def _unlink(self, path: str) -> None:

@@ -16,7 +16,7 @@ from stepfeed.documents import Array
 from stepfeed.engines.background import Background
 from stepfeed.engines.engine import Failure, Invalid, Refused, States, Unavailable
 from stepfeed.engines.model import Model
-from stepfeed.engines.server import Forbidden, Server
+from stepfeed.engines.server import Forbidden, NotFound, Server
 from stepfeed.engines.transfers import Transfer, ready
 from stepfeed.errors import EngineError, brief, printable
 
@@ -61,7 +61,7 @@ class Vllm:
     async def greet(self) -> None:
         try:
             cards = [card for card in (await self._server.call("/v1/models", None, _Cards)).data if not card.parent]
-        except Refused as failure:
+        except (NotFound, Refused) as failure:
             raise EngineError(f"{failure}. Check that this is a vLLM server's URL.") from None
         if (card := next(filter(self._is_ours, cards), None)) is None:
             raise EngineError(

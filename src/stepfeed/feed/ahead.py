@@ -49,6 +49,7 @@ class Ahead:
         now, count = (batch.step, *place), self.attacher.steps_ahead(len(batch["input_ids"]) * step.phase.seq_len)
         wanted = [now, *((number, *place) for _, number in zip(range(count), later, strict=False))]
         self.keep(wanted)
+        mended = now in self._started and self._started[now].mend()
         if now not in self._started:
             self._started[now] = self._start(batch, step, windows, place[0])
         with suppress(IndexError, StepfeedError):  # the end; or an error, which its own step will raise
@@ -61,6 +62,8 @@ class Ahead:
             self.keep(())  # asking again tries again
             raise
         self.keep(() if batch.fatal else wanted[1:])
+        for filling in self._started.values() if mended and not batch.lost_tokens else ():
+            filling.mend()
         return batch
 
     def keep(self, wanted: Sequence[tuple[int, int, int]]) -> None:

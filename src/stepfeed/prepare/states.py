@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import closing
 from functools import partial
+from typing import Any
 
-from stepfeed.engines.engine import Failure
 from stepfeed.errors import EngineError, StorageError, printable
 from stepfeed.feed.explain import spans_of
 from stepfeed.feed.feed import Feed
@@ -23,19 +23,18 @@ def fill_cache(recipe: Recipe, teacher: Teacher, progress: Callable[[float], Non
     counts, failures, notices = Counter[str](), list[str](), Notices()
     validation = recipe.validation()
     for overrides in [{}] if validation is None else [validation, {}]:
-        with Feed.from_recipe(recipe, **overrides, teacher=None, tensors="numpy") as feed:
+        with _feed(recipe, overrides) as feed:
             loading, streak = feed._streams.loading, 0
             supply = Supply(teacher.generating(), loading.cache.folder, loading.workers, notices)
             with closing(supply.background):
                 for order, future in _under_way(supply, _orders(recipe, feed, progress), 4 * teacher.concurrency):
-                    try:
-                        counts[future.result()] += 1
-                        streak = 0
-                    except Failure as failure:
+                    if isinstance(outcome := supply.outcome(future), str):
+                        counts[outcome], streak = counts[outcome] + 1, 0
+                    else:
                         span, streak = order.span(), streak + 1
-                        failures.append(f"{printable(span.file)}:{span.line}, as {failure}")
+                        failures.append(f"{printable(span.file)}:{span.line}, as {outcome}")
                         if teacher.strict or streak >= teacher.max_failures:
-                            raise _incomplete(failures) from None
+                            raise _incomplete(failures)
                     notices.say()
                     if supply.cache is not None and supply.cache.limit.was_hit:
                         raise StorageError("The states do not fit in teacher.cache_limit. Raise it, or set cache_fp8.")
@@ -44,9 +43,22 @@ def fill_cache(recipe: Recipe, teacher: Teacher, progress: Callable[[float], Non
     return counts
 
 
-def _orders(recipe: Recipe, feed: Feed, progress: Callable[[float], None]) -> Iterator[Order]:
+def _feed(recipe: Recipe, overrides: dict[str, Any]) -> Feed:
+    """The rows that `drop_last` leaves out of the first pass are in later ones."""
+    overrides = overrides | {"teacher": None, "tensors": "numpy"}
+    feed = Feed.from_recipe(recipe, **overrides)
+    if not feed._drop_last or _is_recut(feed):
+        return feed
+    return Feed.from_recipe(recipe, **overrides | {"drop_last": False})
+
+
+def _is_recut(feed: Feed) -> bool:
     """Whole documents make the same spans in every pass. Those that run on across rows are cut anew."""
-    recut = any(pool.packing == "concat" for pool in feed._pools)
+    return any(pool.packing == "concat" for pool in feed._pools)
+
+
+def _orders(recipe: Recipe, feed: Feed, progress: Callable[[float], None]) -> Iterator[Order]:
+    recut = _is_recut(feed)
     if recut and feed._epochs == feed._max_steps == math.inf:
         raise recipe.error('an endless run with packing "concat" has endless spans. Set data.max_steps or packing.')
     rank, world_size = feed.rank, feed.world_size

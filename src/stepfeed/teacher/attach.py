@@ -4,7 +4,7 @@ import functools
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,8 @@ import numpy as np
 from stepfeed.batch.arrays import as_numpy, as_torch, empty_beside
 from stepfeed.batch.batch import HIDDEN_STATES, LAST_STATES, Batch, Place
 from stepfeed.documents import Array, Span
-from stepfeed.engines.engine import Failure
-from stepfeed.errors import ConfigError, EngineError, StepfeedError, brief, printable, warn
+from stepfeed.engines.engine import Failure, Unavailable
+from stepfeed.errors import ConfigError, EngineError, brief, printable, warn
 from stepfeed.once import Once
 from stepfeed.plan.shuffle import key_of
 from stepfeed.teacher.samples import is_finite
@@ -79,18 +79,33 @@ class Filling:
         self._sheet = sheet = _Sheet(attacher.teacher, batch, key, first_row)
         ids = as_numpy(batch["input_ids"])
         self._slots = [_Slot(sheet, place) for place in self._places]
-        self._futures = [
-            self._supply.order(Order(ids[place.index].copy(), spans, n, slot.deliver))
-            for n, (place, slot) in enumerate(zip(self._places, self._slots, strict=True))
+        self._orders = [
+            Order(ids[place.index].copy(), spans, number, slot.deliver)
+            for number, (place, slot) in enumerate(zip(self._places, self._slots, strict=True))
         ]
+        self._futures = list(map(self._supply.order, self._orders))
 
     @property
     def usable(self) -> bool:
         return self._supply.background.usable
 
+    def mend(self) -> bool:
+        """Order again what an outage cost while the step lay ahead. Gives whether there was any."""
+        failed = [
+            number
+            for number, future in enumerate(self._futures)
+            if future.done() and not future.cancelled() and isinstance(future.exception(), Unavailable)
+        ]
+        for number in failed:
+            self._futures[number] = self._supply.order(self._orders[number])
+        return bool(failed)
+
     def cancel(self) -> None:
-        for future in self._futures if self.usable else ():
-            future.cancel()
+        """The traceback of a failure would otherwise keep the arrays until the collector runs."""
+        if self.usable:
+            for future, slot in zip(self._futures, self._slots, strict=True):
+                future.cancel()
+                slot.give_up()
 
     def finish(self) -> Batch:
         """Waits. Nothing changes until all is there, so after Ctrl-C it can be called again."""
@@ -112,8 +127,6 @@ class Filling:
         attacher._notices.say()
         self._warn(lost, fatal)
         self.cancel()
-        for number in lost:
-            self._slots[number].give_up()
         batch.lose([self._places[number] for number in lost])
         batch.failure, attacher._streak = fatal, streak
         attacher._counts += counts
@@ -121,20 +134,13 @@ class Filling:
         return batch
 
     def _outcome(self, number: int, future: Future[str]) -> str | EngineError:
-        teacher = self._attacher.teacher
-        try:
-            return future.result()
-        except CancelledError:
-            raise StepfeedError("The feed was closed while this step was being prepared.") from None
-        except Missing as missing:
-            if teacher.on_missing == "raise" or teacher.strict:
-                remedy = 'Run `stepfeed prepare`, or set on_missing="generate".'
-                raise EngineError(f"Step {self._batch.step} has {self._told(number, missing)} {remedy}") from None
-            return missing
-        except Failure as failure:
-            if teacher.strict:
-                raise EngineError(f"Step {self._batch.step} has {self._told(number, failure)}") from None
-            return failure
+        teacher, outcome = self._attacher.teacher, self._supply.outcome(future)
+        if isinstance(outcome, Missing) and (teacher.on_missing == "raise" or teacher.strict):
+            remedy = 'Run `stepfeed prepare`, or set on_missing="generate".'
+            raise EngineError(f"Step {self._batch.step} has {self._told(number, outcome)} {remedy}")
+        if isinstance(outcome, Failure) and teacher.strict:
+            raise EngineError(f"Step {self._batch.step} has {self._told(number, outcome)}")
+        return outcome
 
     def _told(self, number: int, error: EngineError) -> str:
         span = self._spans()[number]
@@ -190,13 +196,14 @@ class _Slot:
     """Once the caller has the batch, a late span must not write to it."""
 
     def __init__(self, sheet: _Sheet, place: Place) -> None:
-        self._sheet, self._place, self._lock, self._wanted = sheet, place, threading.Lock(), True
+        self._sheet: _Sheet | None = sheet
+        self._place, self._lock = place, threading.Lock()
 
     def deliver(self, values: Array) -> None:
         with self._lock:
-            if self._wanted:
+            if self._sheet is not None:
                 self._sheet.write(self._place, values)
 
     def give_up(self) -> None:
         with self._lock:
-            self._wanted = False
+            self._sheet = None

@@ -34,7 +34,9 @@ class StatesCache:
                     raise Unreadable("its checksum is wrong")
         except (FileNotFoundError, NotADirectoryError):
             return None
-        except (OSError, Unreadable) as error:
+        except OSError as error:
+            raise Invalid(f"the cached {printable(str(path))} cannot be read: {error.strerror}") from None
+        except Unreadable as error:
             with suppress(OSError):
                 path.unlink()  # or `prepare` would take it for done
             raise Invalid(f"the cached {printable(str(path))} is damaged: {error}") from None

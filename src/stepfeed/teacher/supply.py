@@ -5,11 +5,11 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stepfeed.documents import Array, Span
 from stepfeed.engines.background import Background
@@ -20,13 +20,14 @@ from stepfeed.engines.pool import EnginePool
 from stepfeed.engines.server import Server
 from stepfeed.engines.transfers import Files, Transfer
 from stepfeed.engines.vllm import Extraction, Vllm
-from stepfeed.errors import ConfigError, EngineError, StorageError, printable, warn
+from stepfeed.errors import ConfigError, EngineError, StepfeedError, StorageError, printable, warn
 from stepfeed.teacher.cache import StatesCache
 from stepfeed.teacher.samples import check_form, quantized, restored
 from stepfeed.teacher.stored import Stored
 from stepfeed.teacher.teacher import Teacher
 
 ORIGINS = ("stored", "cached", "generated")
+_POLL_SECONDS = 0.02
 
 
 class Missing(EngineError):
@@ -70,11 +71,11 @@ class Supply:
         self.cache = StatesCache(teacher, folder) if teacher.cache else None
         self._stored = Stored(None if teacher.stored is True else teacher.stored) if teacher.stored else None
         self._pool: EnginePool | None = None
+        self._model_wanted, self._model = False, Future[Any]()
         self._requests = asyncio.Semaphore(teacher.concurrency)
         self._under_way = weakref.WeakValueDictionary[Path, asyncio.Lock]()
 
     def order(self, order: Order) -> Future[str]:
-        """Gives the origin of the states, or raises `Missing` or the last `Failure`."""
         if (highest := int(order.ids.max())) >= self._teacher.model.vocabulary:
             span = order.span()
             raise ConfigError(
@@ -82,6 +83,24 @@ class Supply:
                 f"{self._teacher.model.vocabulary}. Use the teacher's own tokenizer."
             )
         return self.background.submit(self._get(order))
+
+    def outcome(self, future: Future[str]) -> str | Missing | Failure:
+        """Waits for an order, and gives the origin of its states or why it has none.
+
+        The embedded model is loaded here, in the caller's thread: loading changes torch's default dtype for a while,
+        and each thread has a current GPU of its own.
+        """
+        if not (future.done() or self._model.done()):
+            settled = threading.Event()
+            future.add_done_callback(lambda done: settled.set())
+            while not settled.wait(_POLL_SECONDS):
+                if self._model_wanted and not self._model.done():
+                    self._model.set_result(self._teacher.loaded.get())
+        try:
+            error = future.exception()
+        except CancelledError:
+            raise StepfeedError("The feed was closed while this step was being prepared.") from None
+        return error if isinstance(error, Missing | Failure) else future.result()
 
     async def _get(self, order: Order) -> str:
         path = None if self.cache is None else self.cache.path(order.ids)
@@ -91,6 +110,9 @@ class Supply:
                 return origin
             if self._teacher.on_missing != "generate":
                 raise Missing("its states are neither stored nor cached")
+            if not self._teacher.urls:
+                self._model_wanted = True
+                await asyncio.shield(asyncio.wrap_future(self._model))
             async with self._requests:
                 await self._engines().run(partial(self._generate, order, path))
             return "generated"
@@ -108,6 +130,7 @@ class Supply:
         if self.cache is not None and path is not None:
             try:
                 if order.deliver is None and path.exists():
+                    self.cache.limit.use(path)
                     return "cached"
                 if (states := self.cache.read(path)) is not None:
                     return self._hand_over(order, self._checked(order, states), "cached")

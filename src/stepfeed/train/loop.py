@@ -23,6 +23,8 @@ from stepfeed.train.metrics import Metrics
 from stepfeed.train.settings import Settings
 from stepfeed.train.world import World
 
+_MOST_EMPTY = 10
+
 
 class Outcome(NamedTuple):
     step: int
@@ -46,12 +48,15 @@ class Loop:
     explain: list[str]
     """The command that explains a step of this recipe."""
     lost_tokens: int = 0
+    _empty: int = 0
+    """Steps in a row that lost all their targets."""
+    _learned: bool = False
     _counted: dict[str, Any] = field(default_factory=dict)
 
     def run(self, stop_at: float) -> Outcome:
         settings, feed = self.settings, self.feed
         batches, caught = iter(feed), [0]
-        step = saved = feed.step
+        step = saved = before_empty = feed.step
         validated, self._counted = step, feed.stats()
         with _catching_signals(caught):
             try:
@@ -67,13 +72,18 @@ class Loop:
                         break
                     self._train(batch, began, waited)
                     step = batch.step + 1
+                    if self._empty:
+                        continue
+                    before_empty = step
                     if step // settings.save_every > saved // settings.save_every:
                         self.checkpoints.save(feed.state_dict(saved := step))
                     if step // settings.val_every > validated // settings.val_every:
                         self._validate(validated := step)
+                if self._empty and not self._learned:
+                    raise self._all_lost()
             except StepfeedError:
-                # All ranks are here, with the weights of the last whole step.
-                self._save_last(step, saved)
+                # All ranks are here, with the weights of the last whole step. Empty ones since then can be made up.
+                self._save_last(before_empty, saved)
                 raise
             self._save_last(step, saved)
         finished = batch is None and (step < stop_at or feed.progress() == 1)
@@ -104,6 +114,13 @@ class Loop:
 
     def _train(self, batch: Batch, began: float, waited: float) -> None:
         self._count_lost(batch)
+        self._empty = self._empty + 1 if batch.lost_tokens and not batch.loss_tokens else 0
+        if self._empty == _MOST_EMPTY:
+            raise self._all_lost()
+        if self._empty:  # AdamW would move the weights all the same
+            self.display.say(f"step {batch.step}  is not learned from: all its targets were lost")
+            return
+        self._learned = True
         tallies, norm = self.learner.backward(batch)
         figures = self.learner.objective.figures(tallies)
         if not math.isfinite(figures["loss"] + norm):
@@ -150,11 +167,19 @@ class Loop:
             self._count_lost(batch)
             sums.update(self.learner.evaluate(batch))
             targets += batch.loss_tokens
-        if self.metrics is not None:
+        if not targets:
+            self.display.say(f"step {step - 1}  no validation: all its targets were lost")
+        elif self.metrics is not None:
             figures = self.learner.objective.figures(sums)
             named = {f"val_{name}": value for name, value in figures.items()}
             self.metrics.write({"step": step - 1, **named, "val_tokens": targets})
             self.display.say(f"step {step - 1}  validation {headline(figures)}")
+
+    def _all_lost(self) -> StepfeedError:
+        return StepfeedError(
+            f"The last {self._empty} step(s) lost all their targets, so the run stops before them. The warnings say "
+            "why; if there are none, teacher.on_missing is skip, and no states are stored or cached for this teacher."
+        )
 
     def _not_finite(self, step: int, loss: float, norm: float) -> StepfeedError:
         command = shlex.join([*self.explain, "--step", str(step)])

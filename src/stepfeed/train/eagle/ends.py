@@ -24,6 +24,7 @@ class Ends(NamedTuple):
     norm: torch.nn.Module
     """The model's own class, since some scale by 1 + weight and some subtract the mean."""
     head: torch.Tensor
+    bias: torch.Tensor
 
 
 def ends_of(model: Model) -> Ends:
@@ -33,13 +34,16 @@ def ends_of(model: Model) -> Ends:
         norm = next(getattr(decoder, name) for name in _FINAL_NORMS if hasattr(decoder, name))
         read = _reader(model)
 
-        def weights(module: Any) -> dict[str, torch.Tensor]:
+        def weights(module: Any, skipped: str = "") -> dict[str, torch.Tensor]:
             own = names[id(module)].rpartition(".")[2]
-            return {key: read(f"{own}.{key}") if value.is_meta else value for key, value in module.state_dict().items()}
+            state = {key: value for key, value in module.state_dict().items() if key != skipped}
+            return {key: read(f"{own}.{key}") if value.is_meta else value for key, value in state.items()}
 
         embedding = weights(whole.get_input_embeddings())["weight"]
         tied = whole.get_output_embeddings().weight is whole.get_input_embeddings().weight
-        head, state = embedding if tied else weights(whole.get_output_embeddings())["weight"], weights(norm)
+        head = {"weight": embedding, "bias": embedding.new_zeros(len(embedding))}
+        head |= weights(whole.get_output_embeddings(), "weight" * tied)
+        state = weights(norm)
         norm = copy.deepcopy(norm)
         norm.load_state_dict(state, assign=True)
     except StepfeedError:
@@ -49,7 +53,7 @@ def ends_of(model: Model) -> Ends:
             f"The embedding, final norm and head of {printable(model.name)} cannot be read ({brief(error, 300)}). "
             "The teacher must be a causal language model of transformers, with safetensors weights."
         ) from error
-    return Ends(whole.config, embedding, norm.float().requires_grad_(False), head)
+    return Ends(whole.config, embedding, norm.float().requires_grad_(False), head["weight"], head["bias"])
 
 
 def _skeleton(model: Model) -> Any:

@@ -15,9 +15,13 @@ from stepfeed.errors import ConfigError, brief, printable
 from stepfeed.teacher import Teacher
 from stepfeed.train.eagle.drafter import Drafter, Norms
 
+TEACHER_BIAS = "teacher_bias"
+"""Of its head. Only the targets have it, so it is not exported."""
+
 
 def write(drafter: Drafter, trained: Mapping[str, torch.Tensor], folder: Path, about: Mapping[str, Any]) -> None:
     tensors = {**trained, "embed_tokens.weight": drafter.embed_tokens.weight}
+    del tensors[TEACHER_BIAS]
     size, vocabulary = len(offsets := tensors.pop("d2t").cpu()), drafter.config.vocab_size
     if size < vocabulary:  # vLLM fails on a mapping that changes nothing
         kept = torch.zeros(vocabulary, dtype=torch.bool).index_fill(0, offsets + torch.arange(size), True)

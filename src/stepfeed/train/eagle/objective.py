@@ -31,6 +31,7 @@ class Drafting:
         norms = msgspec.convert(options, Norms, from_attributes=True)
         block = _block(ends.config.get_text_config(), options.block, len(teacher.layers), len(ends.embedding))
         self.model = Drafter(block, norms, len(teacher.layers), ends.embedding, ends.head[ids], ids)
+        self.model.register_buffer(layout.TEACHER_BIAS, ends.bias[ids].float())
         self._norm, self._options, self._world = ends.norm.to(world.device), options, world
         self._about = layout.about(teacher, ends.config.architectures, options.depths)
         self._divisors: list[float] = []
@@ -54,7 +55,8 @@ class Drafting:
         inputs = (micro[key] for key in (HIDDEN_STATES, "input_ids", "position_ids", "document_ids"))
         outputs, supervised = forward(*inputs, self._options.depths), micro.loss_mask
         with torch.no_grad():
-            taught = self.model.logits(self._norm(micro[LAST_STATES][supervised].float())).log_softmax(-1)
+            taught = self.model.logits(self._norm(micro[LAST_STATES][supervised].float()))
+            taught = (taught + self.model.get_buffer(layout.TEACHER_BIAS)).log_softmax(-1)
         loss, tallies = taught.new_zeros(()), {}
         alive = supervised.clone()  # by the position that a draft begins at
         for depth, output in enumerate(outputs):
