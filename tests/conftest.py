@@ -110,3 +110,12 @@ def served(tmp_path):
     classroom = Classroom(tmp_path)
     yield classroom
     classroom.close()
+
+
+@pytest.fixture
+def arena(tmp_path, pretrained):
+    from playing import Arena
+
+    arena = Arena(tmp_path, pretrained)
+    yield arena
+    arena.close()

@@ -275,7 +275,7 @@ def test_a_server_that_is_set_up_otherwise_is_an_error_and_no_lost_span(served, 
         served.feed(ONE, mooncake={})[0]
     with pytest.raises(EngineError, match=r"span has 1024 tokens.*max-model-len"):
         served.feed(numbered([1024]), {"seq_len": 1024})[0]
-    with pytest.raises(EngineError, match="vLLM server's URL"):
+    with pytest.raises(EngineError, match="URL of a vLLM"):
         served.feed(ONE, urls=f"{server.url}/other")[0]
     server.tells_layers = True
     assert_right(served.feed(ONE)[0])

@@ -1,4 +1,4 @@
-"""Reads a recipe: a YAML file whose sections are `data`, `teacher` and `train`. Relative paths start at the recipe."""
+"""Reads a recipe: a YAML file whose sections are `data`, `teacher`, `rollouts` and `train`. Paths start at it."""
 
 import importlib
 import inspect
@@ -19,7 +19,7 @@ from stepfeed.sources.source import Source
 if TYPE_CHECKING:
     from stepfeed.teacher import Teacher
 
-_SECTIONS = ("data", "teacher", "train")
+_SECTIONS = ("data", "teacher", "rollouts", "train")
 VAL_STEPS = 20
 
 
@@ -82,32 +82,44 @@ class Recipe:
         own = train.get("val_sources")
         if own is None and not data.get("val_fraction"):
             return None
-        sources = self._sources(data.get("sources") if own is None else own)
+        sources = self.sources(data.get("sources") if own is None else own)
         weighted = any(isinstance(source, Source) and source.weight is not None for source in sources)
         split = {"split": "val"} if own is None else {"split": "train", "val_fraction": 0.0}
         length = {"epochs": None if weighted else 1, "max_steps": train.get("val_steps", VAL_STEPS), "skip_steps": ()}
         return {"sources": sources, "drop_last": False, **length, **split}
 
     def data(self, feed: inspect.Signature, overrides: Mapping[str, Any]) -> dict[str, Any]:
-        """The arguments of `Feed`. `overrides` come from a program, so their paths are left alone."""
-        data = self.section("data", feed.parameters)
-        self.check_keys("the overrides", overrides, feed.parameters)
-        if "sources" in data:
-            data["sources"] = self._sources(data["sources"])
-        for name in ("tokenizer", "chat_template"):
-            if name in data:
-                data[name] = self.path_or_name(data[name])
-        if isinstance(data.get("cache_dir"), str):
-            data["cache_dir"] = self.resolve(data["cache_dir"])
-        if data.get("epochs") == "inf":
-            data["epochs"] = math.inf
+        """The arguments of `Feed`."""
+        data = self.arguments("data", feed)
         if "teacher" not in data | dict(overrides):
             data["teacher"] = self.teacher()
-        data |= overrides
-        for name, parameter in feed.parameters.items():
-            if parameter.default is parameter.empty and name not in data:
-                raise self.error(f"data.{name} is missing. Add it.")
-        return data
+        return self.completed("data", data, feed, overrides)
+
+    def arguments(self, name: str, signature: inspect.Signature) -> dict[str, Any]:
+        """The section of a feed or of rollouts, with its paths resolved."""
+        options = self.section(name, signature.parameters)
+        if "sources" in options:
+            options["sources"] = self.sources(options["sources"])
+        for key in options.keys() & {"tokenizer", "chat_template"}:
+            options[key] = self.path_or_name(options[key])
+        if isinstance(options.get("cache_dir"), str):
+            options["cache_dir"] = self.resolve(options["cache_dir"])
+        if options.get("epochs") == "inf":
+            options["epochs"] = math.inf
+        return options
+
+    def completed(
+        self, name: str, options: dict[str, Any], signature: inspect.Signature, overrides: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """`overrides` come from a program, so their paths are left alone."""
+        self.check_keys("the overrides", overrides, signature.parameters)
+        for key, parameter in signature.parameters.items():
+            if parameter.default is parameter.empty and key not in options and key not in overrides:
+                raise self.error(f"{name}.{key} is missing. Add it.")
+        return options | dict(overrides)
+
+    def output_dir(self) -> str:
+        return self.resolve(str(self.section("train", None).get("output_dir") or f"runs/{self.path.stem}"))
 
     def teacher(self) -> "Teacher | None":
         if not self.sections.get("teacher"):
@@ -165,7 +177,7 @@ class Recipe:
     def error(self, message: str) -> ConfigError:
         return ConfigError(f"{printable(str(self.path))}: {message}")
 
-    def _sources(self, given: object) -> list[str | Source]:
+    def sources(self, given: object) -> list[str | Source]:
         return [self._source(source) for source in (given if isinstance(given, list) else [given])]
 
     def _source(self, source: object) -> str | Source:

@@ -89,6 +89,22 @@ class Workers:
                 future.set_exception(error)
 
 
+def in_thread(task: Callable[[], T]) -> Future[T]:
+    """For what may never return: its thread is then left behind, and does not keep the interpreter."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(task())
+        except BaseException as error:  # an event loop would die of SystemExit, and refuses StopIteration
+            plain = isinstance(error, Exception) and not isinstance(error, StopIteration)
+            future.set_exception(error if plain else RuntimeError(repr(error)))
+
+    threading.Thread(target=run, name="stepfeed-call", daemon=True).start()
+    return future
+
+
 class Crew(NamedTuple):
     workers: Workers
     """They read and encode, and never wait for another task."""

@@ -29,7 +29,7 @@ class Place(NamedTuple):
 
 def padding(pad_id: int) -> dict[str, int]:
     """What each array holds there. All others hold 0."""
-    return {"input_ids": pad_id, "labels": IGNORE, "document_ids": -1}
+    return {"input_ids": pad_id, "labels": IGNORE, "document_ids": -1, "versions": -1}
 
 
 @dataclass(eq=False, repr=False)

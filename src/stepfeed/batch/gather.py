@@ -5,10 +5,11 @@ batch from one thread to another would cost as much again.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from stepfeed.batch.batch import padding
 from stepfeed.batch.window import Window
@@ -61,13 +62,19 @@ def pick(parts: Sequence[Part], places: Array, first: int, count: int) -> tuple[
     return picked, np.append(np.argsort(places[own]), np.arange(len(own), count))
 
 
-def gather(parts: Sequence[Part], rows: int, width: int, pad_id: int, extras: Sequence[str]) -> dict[str, Array]:
+def gather(
+    parts: Sequence[Part], rows: int, width: int, pad_id: int, extras: Mapping[str, DTypeLike]
+) -> dict[str, Array]:
     """`[rows, width]` arrays. Rows beyond the parts are empty."""
     pieces = [_real_tokens(part, extras) for part in parts]
     if len(pieces) == 1 and len(pieces[0]["input_ids"]) == rows * width:
         return {name: flat.reshape(rows, width) for name, flat in pieces[0].items()}
     fills = padding(pad_id)
-    arrays = {name: np.full((rows, width), fills.get(name, 0), np.int64) for name in (*_KEYS, *extras)}
+    arrays = {
+        name: np.zeros((rows, width), dtype) for name, dtype in (dict.fromkeys(_KEYS, np.int64) | dict(extras)).items()
+    }
+    for name in arrays.keys() & fills.keys():
+        arrays[name][:] = fills[name]
     row = 0
     for part, piece in zip(parts, pieces, strict=True):
         real = _counting(width) < part.row_lengths[:, None]
@@ -77,7 +84,7 @@ def gather(parts: Sequence[Part], rows: int, width: int, pad_id: int, extras: Se
     return arrays
 
 
-def _real_tokens(part: Part, extras: Sequence[str]) -> dict[str, Array]:
+def _real_tokens(part: Part, extras: Mapping[str, DTypeLike]) -> dict[str, Array]:
     """The part's spans end to end, without padding."""
     window, spans = part.window, part.spans
     places = window.places[spans.start : spans.stop].tolist()
@@ -94,8 +101,8 @@ def _real_tokens(part: Part, extras: Sequence[str]) -> dict[str, Array]:
     np.subtract(_counting(1 << len(ids).bit_length())[: len(ids)], positions, out=positions)
     documents = window.slots[spans.start : spans.stop].repeat(lengths)
     arrays = {"input_ids": ids, "labels": labels, "position_ids": positions, "document_ids": documents}
-    for name in extras:
-        arrays[name] = window.join(name, places).astype(np.int64)
+    for name, dtype in extras.items():
+        arrays[name] = window.join(name, places).astype(dtype)
     return arrays
 
 

@@ -1,10 +1,11 @@
 """Makes one rank's `Batch` from a step's rows."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from stepfeed.batch.arrays import as_numpy
 from stepfeed.batch.batch import Batch
@@ -18,7 +19,7 @@ class Layout(NamedTuple):
     pad_id: int
     multiple: int | None
     """Rows are as wide as the step's longest, rounded up to this."""
-    extras: Sequence[str]
+    extras: Mapping[str, DTypeLike]
     keep_fields: Sequence[str]
     packed: bool
     to_torch: Callable[[Any], Any] | None

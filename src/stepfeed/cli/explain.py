@@ -2,15 +2,17 @@
 
 import dataclasses
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from stepfeed.cli.inputs import BatchSize, Overrides, SeqLen, Target, Tokenizer, recipe_of, require
-from stepfeed.errors import ConfigError, StateMismatchError, printable, warn
+from stepfeed.errors import ConfigError, StateMismatchError, brief, printable, warn
 
 if TYPE_CHECKING:
+    from stepfeed.documents import Span
     from stepfeed.feed.feed import Feed
     from stepfeed.recipe import Recipe
 
@@ -29,19 +31,15 @@ def explain(
     batch_size: BatchSize = None,
 ) -> None:
     """List the files and lines that a step's tokens come from."""
-    from stepfeed.feed.feed import Feed
-
     recipe = recipe_of(target, overrides, tokenizer, seq_len, batch_size)
-    require(recipe, "seq_len", "batch_size")
-    with Feed.from_recipe(recipe, tensors="numpy", teacher=None, rank=0, world_size=1) as feed:
-        if state is not None:
-            feed.load_state_dict(_state_in(state), amend=True)  # the run may have been amended since it saved
-        elif recipe.sections.get("train") and not (tokenizer or seq_len or batch_size):
-            _follow_run(feed, recipe)
-        try:
-            spans = feed.explain(step)
-        except IndexError as error:
-            raise ConfigError(str(error)) from None
+    try:
+        spans: Sequence[Span] = (
+            _of_rollouts(recipe, step)
+            if recipe.sections.get("rollouts")
+            else _of_feed(recipe, step, state, follows=not (tokenizer or seq_len or batch_size))
+        )
+    except IndexError as error:
+        raise ConfigError(str(error)) from None
     if as_json:
         print(json.dumps([dataclasses.asdict(span) for span in spans], indent=1))
         return
@@ -49,15 +47,40 @@ def explain(
     print(f"{'row':>5} {'start':>6} {'length':>6} {'offset':>8}  {'source':{width}}  file:line")
     for span in spans:
         place = f"{printable(span.source):{width}}  {printable(span.file)}:{span.line}"
-        print(f"{span.row:5} {span.start:6} {span.length:6} {span.token_offset:8}  {place}")
+        print(f"{span.row:5} {span.start:6} {span.length:6} {span.token_offset:8}  {place}{_of_episode(span)}")
+
+
+def _of_episode(span: Any) -> str:
+    if not hasattr(span, "reward"):
+        return ""
+    versions = "-".join(map(str, dict.fromkeys(span.versions)))
+    return f"  reward {span.reward:g}  advantage {span.advantage:+.2f}  version {versions}  {brief(span.text, 60)}"
+
+
+def _of_rollouts(recipe: "Recipe", step: int) -> "Sequence[Span]":
+    from stepfeed.rollouts import Rollouts
+
+    with Rollouts.from_recipe(recipe, tensors="numpy", rank=0, world_size=1) as rollouts:
+        return rollouts.explain(step)
+
+
+def _of_feed(recipe: "Recipe", step: int, state: Path | None, follows: bool) -> "Sequence[Span]":
+    from stepfeed.feed.feed import Feed
+
+    require(recipe, "seq_len", "batch_size")
+    with Feed.from_recipe(recipe, tensors="numpy", teacher=None, rank=0, world_size=1) as feed:
+        if state is not None:
+            feed.load_state_dict(_state_in(state), amend=True)  # the run may have been amended since it saved
+        elif recipe.sections.get("train") and follows:
+            _follow_run(feed, recipe)
+        return feed.explain(step)
 
 
 def _follow_run(feed: "Feed", recipe: "Recipe") -> None:
     """Once a run is amended, its recipe alone describes other steps than it had."""
     from stepfeed.train.manifest import in_force
-    from stepfeed.train.settings import output_dir
 
-    if checkpoint := in_force(folder := output_dir(recipe)):
+    if checkpoint := in_force(folder := recipe.output_dir()):
         try:
             feed.load_state_dict(_state_in(checkpoint), amend=True)
         except (ConfigError, StateMismatchError) as error:

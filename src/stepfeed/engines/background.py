@@ -76,7 +76,7 @@ class Background:
 
     def close(self) -> None:
         self.stop()
-        if self._pid == os.getpid():
+        if self._pid == os.getpid() and not threading.current_thread().name.startswith("stepfeed-"):  # the collector
             self._thread.join(3 * LAST_SECONDS)
             self._workers.join()
 
@@ -99,7 +99,9 @@ class Background:
         if self._errands:
             await asyncio.wait(self._errands, timeout=LAST_SECONDS)
         await _cancel(self._errands)
-        await asyncio.gather(*(farewell() for farewell in self._farewells), return_exceptions=True)
+        for farewell in self._farewells:
+            with suppress(Exception):  # nobody is left to tell
+                await farewell()
         await _cancel(asyncio.all_tasks() - {asyncio.current_task()})
 
 

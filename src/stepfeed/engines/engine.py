@@ -52,6 +52,8 @@ class Engine(Protocol):
     async def greet(self) -> None:
         """Check that it is up and has the right model. Comes before the first request, and after each outage."""
 
-    async def hidden_states(self, ids: Array) -> States: ...
-
     async def close(self) -> None: ...
+
+
+class Extractor(Engine, Protocol):
+    async def hidden_states(self, ids: Array) -> States: ...

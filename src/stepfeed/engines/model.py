@@ -13,7 +13,9 @@ from stepfeed.errors import ConfigError, brief, optional, printable
 from stepfeed.tensor_files import Unreadable, open_tensors
 
 _SIZES = ("num_hidden_layers", "hidden_size", "vocab_size")
+_EXPERTS = "num_experts_per_tok"
 _SAMPLE_BYTES = 512
+_Sizes = tuple[int, int, int, int]
 
 
 @dataclass(frozen=True)
@@ -27,13 +29,15 @@ class Model:
     layers: int
     hidden: int
     vocabulary: int
+    experts_per_token: int
+    """0 unless it is a mixture of experts."""
     loaded: Any = None
 
     @staticmethod
     def of(given: Any) -> "Model":
         if hasattr(given, "config") and hasattr(given, "named_parameters"):
-            sizes = [getattr(given.config.get_text_config(), name) for name in _SIZES]
-            return Model(given.name_or_path, None, digest(sampled(given), sizes)[:16], *sizes, loaded=given)  # type: ignore[misc]
+            sizes = _sizes_of(given.config)
+            return Model(given.name_or_path, None, digest(sampled(given), sizes)[:16], *sizes, given)
         if not isinstance(given, str | os.PathLike):
             raise ConfigError(f"A model must be a Hub name, a folder or a transformers model, not {brief(given)}.")
         name, revision = os.fspath(given), None
@@ -47,6 +51,15 @@ class Model:
         else:
             raise ConfigError(f"The model {printable(name)} does not exist. Give a Hub name or a folder.")
         return Model(name, revision, identity[:16], *_sizes(name, revision, config))
+
+    def end_ids(self) -> set[int]:
+        """The tokens with which it ends an answer."""
+        if self.loaded is not None:
+            found = [getattr(getattr(self.loaded, "generation_config", None), "eos_token_id", None)]
+        else:
+            paths = filter(None, map(self.file, ("generation_config.json", "config.json")))
+            found = [_config(Path(path)).get("eos_token_id") for path in paths][:1]
+        return {token for ids in found for token in (ids if isinstance(ids, list) else [ids]) if isinstance(token, int)}
 
     def file(self, name: str) -> str | None:
         """Downloaded if need be."""
@@ -99,16 +112,20 @@ def _samples(folder: Path) -> list[object]:
     return samples or [printable(str(folder))]
 
 
-def _sizes(name: str, revision: str | None, config: dict[str, Any]) -> tuple[int, int, int]:
+def _sizes(name: str, revision: str | None, config: dict[str, Any]) -> _Sizes:
     """Only transformers knows each model's own names for them, and it takes seconds to import."""
-    sizes: list[Any] = [(config.get("text_config") or config).get(key) for key in _SIZES]
-    if not all(isinstance(size, int) for size in sizes):
-        transformers = optional("transformers", f"Reading the sizes of {printable(name)}", "train")
-        try:
-            loaded = transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
-            sizes = [int(getattr(loaded.get_text_config(), key)) for key in _SIZES]
-        except Exception as error:  # transformers raises every kind
-            raise ConfigError(
-                f"The config of {printable(name)} does not give {', '.join(_SIZES)} ({brief(str(error), 200)})."
-            ) from error
-    return sizes[0], sizes[1], sizes[2]
+    text = config.get("text_config") or config
+    if all(isinstance(text.get(key), int) for key in _SIZES):
+        return text[_SIZES[0]], text[_SIZES[1]], text[_SIZES[2]], text.get(_EXPERTS) or 0
+    transformers = optional("transformers", f"Reading the sizes of {printable(name)}", "train")
+    try:
+        return _sizes_of(transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False))
+    except Exception as error:  # transformers raises every kind
+        raise ConfigError(
+            f"The config of {printable(name)} does not give {', '.join(_SIZES)} ({brief(str(error), 200)})."
+        ) from error
+
+
+def _sizes_of(config: Any) -> _Sizes:
+    text = config.get_text_config()
+    return int(text.num_hidden_layers), int(text.hidden_size), int(text.vocab_size), getattr(text, _EXPERTS, 0) or 0

@@ -30,15 +30,21 @@ class Connection(NamedTuple):
     timeout: float
     api_key: str | None
     keepalive: bool
+    admin_key: str | None = None
+    """For control calls, if it is another."""
 
     @staticmethod
-    def of(timeout: object, api_key: object, keepalive: object) -> "Connection":
-        key = os.environ.get("VLLM_API_KEY") if api_key is None else api_key
-        if key is not None and not (isinstance(key, str) and key.isascii() and key.isprintable()):
-            raise ConfigError("api_key must be printable ASCII text. Check it for a stray line break.")
+    def of(timeout: object, api_key: object, keepalive: object, admin_key: object = None) -> "Connection":
         if not (seconds := check_amount("timeout", timeout)):
             raise ConfigError("timeout must be more than 0 seconds.")
-        return Connection(seconds, key, check_flag("keepalive", keepalive))
+        key = _key("api_key", os.environ.get("VLLM_API_KEY") if api_key is None else api_key)
+        return Connection(seconds, key, check_flag("keepalive", keepalive), _key("admin_key", admin_key))
+
+
+def _key(name: str, key: object) -> str | None:
+    if key is None or (isinstance(key, str) and key.isascii() and key.isprintable()):
+        return key
+    raise ConfigError(f"{name} must be printable ASCII text. Check it for a stray line break.")
 
 
 class Server:
@@ -47,19 +53,23 @@ class Server:
         parts = urlsplit(url)
         self.name = printable(parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl())
         """The URL, without a password."""
-        if parts.username is not None and connection.api_key:
+        if parts.username is not None and (connection.api_key or connection.admin_key):
             raise ConfigError(f"{self.name} has a user name, and there is an api_key or VLLM_API_KEY. Give only one.")
         self._session: aiohttp.ClientSession | None = None
 
-    async def call(self, path: str, body: object, reply: type[T], timeout: float | None = None) -> T:
+    async def call(
+        self, path: str, body: object, reply: type[T], timeout: float | None = None, admin: bool = False
+    ) -> T:
         """GET if there is no `body`. With `reply=bytes`, the reply is not taken for JSON."""
         where, seconds = self.name + path, timeout or self.connection.timeout
+        key = (admin and self.connection.admin_key) or self.connection.api_key
         try:
             async with self._open().request(
                 "GET" if body is None else "POST",
                 self._url + path,
                 data=None if body is None else msgspec.json.encode(body),
                 timeout=aiohttp.ClientTimeout(seconds, sock_connect=_CONNECT_SECONDS),
+                headers={"Authorization": f"Bearer {key}"} if key else None,
                 allow_redirects=False,
             ) as response:
                 status, data = response.status, bytearray()
@@ -72,7 +82,7 @@ class Server:
         except TimeoutError:
             raise Unavailable(f"{where} gave no reply within {seconds:g} s") from None
         if status != 200:
-            raise _rejection(f"{where} answered {status} ({brief(_message(data), 300)})", status)
+            raise _rejection(f"{where} answered {status} ({brief(_message(data), 300)})", status, admin)
         try:
             return bytes(data) if reply is bytes else msgspec.json.decode(data, type=reply)  # type: ignore[return-value]
         except (ValueError, RecursionError) as error:
@@ -84,9 +94,9 @@ class Server:
 
     def _open(self) -> aiohttp.ClientSession:
         if self._session is None:
-            _, api_key, keepalive = self.connection
+            keepalive = self.connection.keepalive
             reuse: dict[str, Any] = {"keepalive_timeout": _IDLE_SECONDS} if keepalive else {"force_close": True}
-            headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {api_key}"} if api_key else {})
+            headers = {"Content-Type": "application/json"}
             self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, **reuse), headers=headers)
         return self._session
 
@@ -106,9 +116,9 @@ def base_urls(given: object) -> tuple[str, ...]:
     return tuple(dict.fromkeys(urls))
 
 
-def _rejection(message: str, status: int) -> EngineError:
+def _rejection(message: str, status: int, admin: bool) -> EngineError:
     if status in (401, 403):
-        return Forbidden(f"{message}. Check api_key.")
+        return Forbidden(f"{message}. Check {'admin_key' if admin else 'api_key'}.")
     if status == 404:
         return NotFound(message)
     return Unavailable(message) if status >= 500 or status in (408, 429) else Refused(message)

@@ -1,129 +1,151 @@
-"""The client of one stock vLLM server."""
+"""The client of a stock vLLM server that generates."""
 
-import asyncio
-import json
-import os
-import re
-import time
-import uuid
-from collections.abc import Sequence
+import base64
+import io
 from contextlib import suppress
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import msgspec
+import numpy as np
 
 from stepfeed.documents import Array
-from stepfeed.engines.background import Background
-from stepfeed.engines.engine import Failure, Invalid, Refused, States, Unavailable
-from stepfeed.engines.model import Model
-from stepfeed.engines.server import Forbidden, NotFound, Server
-from stepfeed.engines.transfers import Transfer, ready
-from stepfeed.errors import EngineError, brief, printable
+from stepfeed.engines.engine import Invalid
+from stepfeed.engines.generation import Request, Sampling, Segment
+from stepfeed.engines.remote import Remote
+from stepfeed.engines.server import Forbidden, NotFound
+from stepfeed.errors import EngineError
 
-_GRACE_SECONDS = 120.0
-_LAYER_IDS = re.compile(rb"eagle_aux_hidden_state_layer_ids[\\\"']*\s*[:=]\s*(\[[\d\s,]+\])")
+_TOKENS, _COMPLETIONS = "/inference/v1/generate", "/v1/completions"
 
 
-class _Card(msgspec.Struct):
-    id: str
-    root: str | None = None
-    parent: str | None = None
-    max_model_len: int | None = None
+class _Logprob(msgspec.Struct):
+    token_id: int
+    logprob: float
 
 
-class _Cards(msgspec.Struct):
-    data: list[_Card]
+class _Logprobs(msgspec.Struct):
+    content: list[_Logprob] | None = None
+    token_logprobs: list[float] = []
+    top_logprobs: list[dict[str, float]] = []
+
+
+class _Version(msgspec.Struct):
+    version: str
 
 
 class _Choice(msgspec.Struct):
-    prompt_token_ids: list[int] | None = None
+    finish_reason: str
+    token_ids: list[int] | None = None
+    logprobs: _Logprobs | None = None
+    weight_versions: list[_Version] | None = None
+    routed_experts: str | None = None
 
 
-class _Completion(msgspec.Struct):
-    choices: Annotated[list[_Choice], msgspec.Meta(min_length=1)]
-    kv_transfer_params: dict[str, Any] | None = None
+class _Speculation(msgspec.Struct):
+    num_spec_steps: int = 0
+    num_draft_tokens: int = 0
+    num_accepted_draft_tokens: int = 0
 
 
-class Extraction(NamedTuple):
-    slots: Sequence[int]
-    transfer: Transfer
+class _Metrics(msgspec.Struct):
+    time_to_first_token_ms: float | None = None
+    speculative_decoding: _Speculation | None = None
 
 
-class Vllm:
-    def __init__(
-        self, server: Server, background: Background, model: Model, served_name: str | None, extraction: Extraction
-    ) -> None:
-        self._server, self._background, self._model, self._served_name = server, background, model, served_name
-        self._slots, self._transfer = extraction
-        self._card = _Card("")
-        self._mark = f"stepfeed{uuid.uuid4().hex}"
+class _Reply(msgspec.Struct):
+    choices: Annotated[list[_Choice], msgspec.Meta(min_length=1, max_length=1)]
+    metrics: _Metrics | None = None
 
-    async def greet(self) -> None:
+
+class Vllm(Remote):
+    kind, _label_path = "vllm", "/weight_info"
+    _advice = "Start it with --logprobs-mode processed_logprobs"
+    _path = _TOKENS
+    """It says which weights made each token, and is off in some versions unless asked for."""
+
+    async def generate(self, request: Request, adapter: str | None) -> Segment:
+        self._room(request)
+        reply = await self._ask(request, adapter or self._card.id)
+        [choice], metrics = reply.choices, reply.metrics or _Metrics()
+        tokens, given = choice.token_ids or [], choice.logprobs or _Logprobs()
+        if given.content is not None and [entry.token_id for entry in given.content] != tokens:
+            raise Invalid(f"{self.name} gave {len(given.content)} logprobs of other tokens than its {len(tokens)}")
+        seconds = metrics.time_to_first_token_ms
+        return Segment(
+            tokens,
+            given.token_logprobs if given.content is None else [entry.logprob for entry in given.content],
+            "stop" if choice.finish_reason == "repetition" else choice.finish_reason,
+            frozenset(span.version for span in choice.weight_versions or ()),
+            None if request.experts_from is None else self._experts(choice.routed_experts),
+            msgspec.structs.astuple(metrics.speculative_decoding or _Speculation()),
+            seconds and seconds / 1000,
+        )
+
+    async def pause(self) -> None:
         try:
-            cards = [card for card in (await self._server.call("/v1/models", None, _Cards)).data if not card.parent]
-        except (NotFound, Refused) as failure:
-            raise EngineError(f"{failure}. Check that this is a vLLM server's URL.") from None
-        if (card := next(filter(self._is_ours, cards), None)) is None:
-            raise EngineError(
-                f"{self._server.name} serves {brief([card.id for card in cards], 200)}, not "
-                f"{printable(self._served_name or self._model.name)}. If it is the same model, set served_name."
-            )
-        self._card = card
-        await self._compare_layers()
+            await self.post("/pause?mode=abort")
+        except NotFound as failure:
+            raise EngineError(f"{failure}. To take new weights, start it with VLLM_SERVER_DEV_MODE=1.") from None
 
-    async def hidden_states(self, ids: Array) -> States:
-        """A round trip that nobody waits for any more goes on for a while, to remove what the server leaves."""
-        if (longest := self._card.max_model_len) and len(ids) >= longest:
-            raise EngineError(
-                f"A span has {len(ids)} tokens, and {self._server.name} takes {longest - 1}. Start it with a "
-                "--max-model-len above seq_len, or lower seq_len."
-            )
-        timeout = self._server.connection.timeout
-        trip = self._background.errand(self._round_trip(ids.tolist(), time.monotonic() + timeout + _GRACE_SECONDS))
-        if not (await asyncio.wait([trip], timeout=timeout))[0]:
-            raise Unavailable(f"{self._server.name} did not deliver within the timeout of {timeout:g} s")
-        return trip.result()
+    async def resume(self) -> None:
+        await self.post("/resume")
 
-    async def close(self) -> None:
-        await self._server.close()
-        await self._background.blocking(self._transfer.sweep, self._mark)
+    async def load_folder(self, folder: str, label: str) -> None:
+        await self.post("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": folder}})
+        await self.post("/reset_prefix_cache")
+        await self.post("/update_weight_version", {"new_version": label})
 
-    async def _round_trip(self, ids: list[int], deadline: float) -> States:
-        body = {"model": self._card.id, "prompt": ids, "max_tokens": 1, "temperature": 0, "return_token_ids": True}
-        body["request_id"] = f"{self._mark}-{uuid.uuid4().hex[:12]}"
-        reply = await self._server.call("/v1/completions", body, _Completion, deadline - time.monotonic())
-        if not (handle := reply.kv_transfer_params):
-            raise EngineError(f"{self._server.name} gives no hidden states. Start it with {self._flags()}")
-        self._transfer.check(handle)
+    async def load_adapter(self, folder: str, name: str) -> None:
+        await self.post("/v1/load_lora_adapter", {"lora_name": name, "lora_path": folder, "load_inplace": True})
+
+    async def unload_adapter(self, name: str) -> None:
+        await self.post("/v1/unload_lora_adapter", {"lora_name": name})
+
+    async def _ask(self, request: Request, model: str) -> _Reply:
+        sampling = _sampling(request)
+        if self._path == _TOKENS:
+            with suppress(Forbidden, NotFound):  # if the key or the model is at fault, the other path says so too
+                body: dict[str, Any] = {"model": model, "token_ids": request.ids, "sampling_params": sampling}
+                return await self._server.call(_TOKENS, body, _Reply)
+        returned = {"return_token_ids": True, "return_weight_versions": True}
+        body = {"model": model, "prompt": request.ids, **sampling, **returned}
+        reply, self._path = await self._server.call(_COMPLETIONS, body, _Reply), _COMPLETIONS
+        return reply
+
+    async def _best_logprob(self, sampling: Sampling) -> float:
+        request = Request([self._model.vocabulary // 2], sampling, 1, 0)
+        body = {"model": self._card.id, "prompt": request.ids, **_sampling(request), "logprobs": 1}
+        given = (await self._server.call(_COMPLETIONS, body, _Reply)).choices[0].logprobs
+        if not (given and given.top_logprobs and given.top_logprobs[0]):
+            raise Invalid(f"{self.name} gave no top logprobs")
+        return max(given.top_logprobs[0].values())
+
+    def _experts(self, encoded: str | None) -> Array | None:
         try:
-            if not await ready(self._background, self._transfer, handle, deadline):
-                raise Unavailable(f"{self._server.name} never finished writing the states")
-            if reply.choices[0].prompt_token_ids != ids:
-                raise Invalid(f"the token ids that {self._server.name} echoed do not match those sent")
-            return await self._background.blocking(self._transfer.read, handle)
-        finally:
-            await self._background.blocking(self._transfer.remove, handle)
+            return np.lib.format.read_array(io.BytesIO(base64.b64decode(encoded)), False) if encoded else None
+        except (ValueError, EOFError, MemoryError):
+            raise Invalid(f"{self.name} gave routed experts that are no .npy array") from None
 
-    def _is_ours(self, card: _Card) -> bool:
-        if self._served_name is not None:
-            return card.id == self._served_name
-        names = [name for name in (card.id, card.root) if name]
-        return any(self._model.name in (name, os.path.abspath(name)) for name in names)
 
-    async def _compare_layers(self) -> None:
-        """States do not say which layers they are from, and only a server in developer mode does."""
-        with suppress(Failure, Forbidden):
-            info = await self._server.call("/server_info?config_format=json", None, bytes)
-            if (found := _LAYER_IDS.search(info)) and sorted(served := json.loads(found[1])) != list(self._slots):
-                raise EngineError(
-                    f"{self._server.name} extracts the layers {served}, and the teacher needs {list(self._slots)}: its "
-                    f"own, and the last. Change the teacher's layers, or start the server with {self._flags()}"
-                )
-
-    def _flags(self) -> str:
-        config = {
-            "method": "extract_hidden_states",
-            "num_speculative_tokens": 1,
-            "draft_model_config": {"hf_config": {"eagle_aux_hidden_state_layer_ids": list(self._slots)}},
-        }
-        return f"--speculative_config '{json.dumps(config)}' and a --kv_transfer_config (see docs/teacher.md)."
+def _sampling(request: Request) -> dict[str, Any]:
+    """All of them, since vLLM fills the gaps from the model's own generation config."""
+    sampling = request.sampling
+    experts = {} if request.experts_from is None else {"routed_experts_prompt_start": request.experts_from}
+    return {
+        "max_tokens": request.max_new_tokens,
+        "min_tokens": min(sampling.min_new_tokens, request.max_new_tokens),
+        "temperature": sampling.temperature,
+        "top_p": sampling.top_p,
+        "top_k": sampling.top_k or -1,
+        "min_p": 0.0,
+        "frequency_penalty": sampling.frequency_penalty,
+        "presence_penalty": 0.0,
+        "repetition_penalty": 1.0,
+        "stop_token_ids": sorted(sampling.stop_ids),
+        "stop": sampling.stop,
+        "skip_special_tokens": False,
+        "ignore_eos": sampling.ignore_eos,
+        "seed": request.seed,
+        "logprobs": 0,
+        **experts,
+    }

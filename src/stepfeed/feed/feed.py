@@ -139,8 +139,8 @@ class Feed:
         if multiple and packed:
             raise ConfigError('pad_to_multiple_of needs packing="none": packed rows are always seq_len wide.')
         self._tokenizer = loaded
-        pad_id = _default_pad_id(loaded) if pad_id is None else pad_id
-        extras = WORD_FEATURES if word_positions else ()
+        pad_id = default_pad_id(loaded) if pad_id is None else pad_id
+        extras = dict.fromkeys(WORD_FEATURES if word_positions else (), "int64")
         self._layout = Layout(pad_id, multiple, extras, tuple(keep_fields), packed, to_torch)
         self._options = {
             "seed": seed,
@@ -381,6 +381,6 @@ class Feed:
         return found, [self._streams.window(run.stream, found.phase.seq_len, run.place) for run in found.runs]
 
 
-def _default_pad_id(tokenizer: Tokenizer | None) -> int:
+def default_pad_id(tokenizer: Tokenizer | None) -> int:
     ids = [tokenizer.named_id(name) for name in ("pad_token", "eos_token")] if tokenizer else []
     return next((number for number in ids if number is not None), 0)

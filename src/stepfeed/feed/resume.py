@@ -24,8 +24,8 @@ class Resumed(NamedTuple):
 def resume(saved: State, now: State, amend: bool) -> Resumed:
     """`now` is the feed's state at step 0."""
     [asked], before = now.amendments, saved.amendments[-1]
-    fixed = _differences(dict(saved.options), dict(now.options)) + _shortening(saved, now)
-    amendable = _differences(_shape(before), _shape(asked))
+    fixed = differences(dict(saved.options), dict(now.options)) + _shortening(saved, now)
+    amendable = differences(_shape(before), _shape(asked))
     origins, sources = list(saved.origins), _match(saved.origins, now.origins)
     new = [number for number in range(len(now.origins)) if number not in sources]
     for stream, (origin, source) in enumerate(zip(saved.origins, sources, strict=True)):
@@ -47,7 +47,7 @@ def resume(saved: State, now: State, amend: bool) -> Resumed:
     if before.weights and not asked.weights:
         fixed.append("the sources had weights, and a mixture cannot become a pool")
     # No step's spans depend on the teacher, so a new one needs consent and no amendment.
-    refused = fixed + (amendable + _differences({"teacher": saved.teacher}, {"teacher": now.teacher})) * (not amend)
+    refused = fixed + (amendable + differences({"teacher": saved.teacher}, {"teacher": now.teacher})) * (not amend)
     if refused:
         remedy = "Restore what changed, or start a new run." if fixed else "If that is meant, resume with amend=True."
         raise StateMismatchError(
@@ -90,7 +90,7 @@ def _stands_for(ours: Origin, saved: Origin) -> bool:
 
 
 def _changes(saved: Origin, now: Origin) -> list[str]:
-    changes = _differences(dict(saved.options), dict(now.options))
+    changes = differences(dict(saved.options), dict(now.options))
     if (saved.files, saved.bytes) != (now.files, now.bytes):
         changes.append(
             f"the data was {saved.files} file(s) of {saved.bytes:,} bytes and is now {now.files} of {now.bytes:,}"
@@ -114,7 +114,7 @@ def _shown(value: Any) -> str:
     return "not set" if value is None else str(value)
 
 
-def _differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+def differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     return [
         f"{name} was {_shown(saved.get(name))} and is now {_shown(now.get(name))}"
         for name in {**saved, **now}
@@ -130,6 +130,6 @@ def _shortening(saved: State, now: State) -> list[str]:
     if not already_over and (after == before or after[0] > before[0] or after[1] > before[1]):
         return []
     limits = [{"epochs": state.epochs, "max_steps": state.max_steps} for state in (saved, now)]
-    return [f"{change}, and a run can only be made longer" for change in _differences(*limits)] or [
+    return [f"{change}, and a run can only be made longer" for change in differences(*limits)] or [
         "the state lies beyond the end of the run"
     ]

@@ -12,9 +12,10 @@ from typing import Any
 from stepfeed.errors import EngineError, StorageError, printable
 from stepfeed.feed.explain import spans_of
 from stepfeed.feed.feed import Feed
+from stepfeed.notices import Notices
 from stepfeed.once import Once
 from stepfeed.recipe import Recipe
-from stepfeed.teacher.supply import Notices, Order, Supply
+from stepfeed.teacher.supply import Order, Supply
 from stepfeed.teacher.teacher import Teacher
 
 

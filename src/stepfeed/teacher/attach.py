@@ -15,10 +15,11 @@ from stepfeed.batch.batch import HIDDEN_STATES, LAST_STATES, Batch, Place
 from stepfeed.documents import Array, Span
 from stepfeed.engines.engine import Failure, Unavailable
 from stepfeed.errors import ConfigError, EngineError, brief, printable, warn
+from stepfeed.notices import Notices
 from stepfeed.once import Once
 from stepfeed.plan.shuffle import key_of
 from stepfeed.teacher.samples import is_finite
-from stepfeed.teacher.supply import ORIGINS, Missing, Notices, Order, Supply
+from stepfeed.teacher.supply import ORIGINS, Missing, Order, Supply
 from stepfeed.teacher.teacher import Teacher
 
 _KINDS = (*ORIGINS, "missing", "failed", "retries", "damaged_files", "unwritten_files")

@@ -3,7 +3,6 @@
 import asyncio
 import threading
 import weakref
-from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future
 from contextlib import nullcontext
@@ -13,14 +12,15 @@ from typing import Any, NamedTuple
 
 from stepfeed.documents import Array, Span
 from stepfeed.engines.background import Background
-from stepfeed.engines.embedded import Embedded
-from stepfeed.engines.engine import Engine, Failure, Invalid, States
+from stepfeed.engines.embedded_states import EmbeddedStates
+from stepfeed.engines.engine import Extractor, Failure, Invalid, States
 from stepfeed.engines.mooncake import Mooncake
 from stepfeed.engines.pool import EnginePool
 from stepfeed.engines.server import Server
 from stepfeed.engines.transfers import Files, Transfer
-from stepfeed.engines.vllm import Extraction, Vllm
-from stepfeed.errors import ConfigError, EngineError, StepfeedError, StorageError, printable, warn
+from stepfeed.engines.vllm_states import Extraction, VllmStates
+from stepfeed.errors import ConfigError, EngineError, StepfeedError, StorageError, printable
+from stepfeed.notices import Notices
 from stepfeed.teacher.cache import StatesCache
 from stepfeed.teacher.samples import check_form, quantized, restored
 from stepfeed.teacher.stored import Stored
@@ -46,23 +46,6 @@ class Order(NamedTuple):
         return self.spans()[self.number]
 
 
-class Notices:
-    """What went wrong in the background and was mended. Each kind is warned of once, in the caller's thread."""
-
-    def __init__(self) -> None:
-        self.counts, self._unsaid, self._lock = Counter[str](), list[str](), threading.Lock()
-
-    def add(self, kind: str, message: str) -> None:
-        with self._lock:
-            self.counts[kind] += 1
-            if self.counts[kind] == 1:
-                self._unsaid.append(message)
-
-    def say(self) -> None:
-        while self._unsaid:
-            warn(f"{self._unsaid.pop(0)} stats() counts on, without more warnings.")
-
-
 class Supply:
     def __init__(self, teacher: Teacher, cache_folder: Path, threads: int, notices: Notices) -> None:
         self._teacher, self._notices = teacher, notices
@@ -70,7 +53,7 @@ class Supply:
         folder = Path(teacher.cache) if isinstance(teacher.cache, str) else cache_folder
         self.cache = StatesCache(teacher, folder) if teacher.cache else None
         self._stored = Stored(None if teacher.stored is True else teacher.stored) if teacher.stored else None
-        self._pool: EnginePool | None = None
+        self._pool: EnginePool[Extractor] | None = None
         self._model_wanted, self._model = False, Future[Any]()
         self._requests = asyncio.Semaphore(teacher.concurrency)
         self._under_way = weakref.WeakValueDictionary[Path, asyncio.Lock]()
@@ -142,7 +125,7 @@ class Supply:
             self._notices.add("damaged_files", f"States are generated anew, as {failure}.")
         return None
 
-    async def _generate(self, order: Order, path: Path | None, engine: Engine) -> None:
+    async def _generate(self, order: Order, path: Path | None, engine: Extractor) -> None:
         await self.background.blocking(self._accept, order, path, await engine.hidden_states(order.ids))
 
     def _accept(self, order: Order, path: Path | None, states: States) -> None:
@@ -170,18 +153,18 @@ class Supply:
             order.deliver(values)
         return origin
 
-    def _engines(self) -> EnginePool:
+    def _engines(self) -> EnginePool[Extractor]:
         if self._pool is None:
             teacher = self._teacher
-            engines = self._servers() or [Embedded(teacher.loaded.get, teacher.slots)]
+            engines = self._servers() or [EmbeddedStates(teacher.loaded.get, teacher.slots)]
             self._pool = EnginePool(engines, self.background, teacher.retries, self._retry)
         return self._pool
 
-    def _servers(self) -> list[Engine]:
+    def _servers(self) -> list[Extractor]:
         teacher = self._teacher
         transfer: Transfer = Mooncake(teacher.mooncake) if teacher.mooncake else Files(teacher.shared_storage_path)
         shared = self.background, teacher.model, teacher.served_name, Extraction(teacher.slots, transfer)
-        return [Vllm(Server(url, teacher.connection), *shared) for url in teacher.urls]
+        return [VllmStates(Server(url, teacher.connection), *shared) for url in teacher.urls]
 
     def _retry(self, failure: Failure) -> None:
         self._notices.add("retries", f"A request for hidden states is made again, as {failure}.")

@@ -18,8 +18,10 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.api import CheckpointException
 
 from stepfeed.documents import digest
+from stepfeed.durable import write_durably
 from stepfeed.errors import StateMismatchError, StorageError, brief, printable, warn
 from stepfeed.feed.feed import Feed
+from stepfeed.rollouts import Rollouts
 from stepfeed.train.learner import Learner
 from stepfeed.train.manifest import (
     CHECKPOINTS,
@@ -30,7 +32,6 @@ from stepfeed.train.manifest import (
     checksum,
     in_force,
     refused,
-    write_durably,
 )
 from stepfeed.train.settings import Settings
 from stepfeed.train.world import World
@@ -51,7 +52,7 @@ class Checkpoints:
         """Without a pointer, the newest whole one: starting anew would prune them in time."""
         return in_force(self._settings.output_dir) or next(iter(self._whole()), None)
 
-    def load(self, folder: Path, feed: Feed | None, amend: bool) -> int:
+    def load(self, folder: Path, feed: Feed | Rollouts | None, amend: bool) -> int:
         """Gives the step to go on at. Without `feed`, only the weights are loaded."""
         with self._world.together():
             if not folder.is_dir() or (folder / CHECKPOINTS).is_dir():

@@ -12,6 +12,8 @@ _SMOOTHING = 0.8
 
 
 def headline(figures: Mapping[str, Any]) -> str:
+    if "reward" in figures:
+        return f"reward {figures['reward']:.3f}"
     accuracies = [f"{value:.0%}" for name, value in figures.items() if name.startswith("full_acc_")]
     return f"loss {figures['loss']:.4f}" + (f"  accuracy {' '.join(accuracies)}" if accuracies else "")
 

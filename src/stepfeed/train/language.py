@@ -10,17 +10,16 @@ from stepfeed.batch.batch import Batch
 from stepfeed.batch.model_inputs import divides_loss
 from stepfeed.documents import IGNORE
 from stepfeed.errors import ConfigError
-from stepfeed.feed.feed import Feed
 from stepfeed.train.models import build_model
 from stepfeed.train.objective import Tallies
-from stepfeed.train.pretrained import write_pretrained
+from stepfeed.train.pretrained import Vocabulary, write_pretrained
 from stepfeed.train.settings import Settings
 
 
 class LanguageModelling:
-    def __init__(self, settings: Settings, feed: Feed) -> None:
-        model, self.identity = build_model(settings, feed._tokenizer)
-        self.model, self._settings, self._feed = model, settings, feed
+    def __init__(self, settings: Settings, vocabulary: Vocabulary) -> None:
+        model, self.identity = build_model(settings, vocabulary.tokenizer)
+        self.model, self._settings, self._saved = model, settings, vocabulary
         self._vocabulary = model.get_input_embeddings().weight.shape[0]
         config = model.config.get_text_config()
         learned = not any(hasattr(config, name) for name in ("rope_parameters", "rotary_dim"))
@@ -49,9 +48,9 @@ class LanguageModelling:
     def write(self, folder: Path, whole: Mapping[str, torch.Tensor] | None) -> None:
         model = self.model
         if whole is not None:
-            model, _ = build_model(self._settings, self._feed._tokenizer)
+            model, _ = build_model(self._settings, self._saved.tokenizer)
             model.load_state_dict(whole, strict=False)
-        write_pretrained(model, self._feed, self._settings, folder)
+        write_pretrained(model, self._saved, self._settings, folder)
 
     def _loss(self, forward: Callable[..., Any], micro: Batch) -> torch.Tensor:
         own = divides_loss(self.model)

@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 from stepfeed.batch.batch import Batch
 from stepfeed.errors import EngineError, StepfeedError, StepfeedWarning
 from stepfeed.feed.feed import Feed
+from stepfeed.rollouts import Rollouts
+from stepfeed.sources.source import Source
 from stepfeed.train.checkpoints import Checkpoints
 from stepfeed.train.display import Display, headline
 from stepfeed.train.learner import Learner
@@ -38,8 +40,9 @@ class Outcome(NamedTuple):
 class Loop:
     settings: Settings
     world: World
-    feed: Feed
-    validation: Feed | None
+    feed: Feed | Rollouts
+    validation: Feed | list[str | Source] | None
+    """For rollouts, the sources of held-out prompts."""
     learner: Learner
     checkpoints: Checkpoints
     metrics: Metrics | None
@@ -55,7 +58,11 @@ class Loop:
 
     def run(self, stop_at: float) -> Outcome:
         settings, feed = self.settings, self.feed
-        batches, caught = iter(feed), [0]
+        self._publish()
+        if isinstance(feed, Rollouts) and not feed.step:
+            self._validate(0)
+        batches: Iterator[Batch] = feed.__iter__()
+        caught = [0]
         step = saved = before_empty = feed.step
         validated, self._counted = step, feed.stats()
         with _catching_signals(caught):
@@ -75,6 +82,7 @@ class Loop:
                     if self._empty:
                         continue
                     before_empty = step
+                    self._publish()
                     if step // settings.save_every > saved // settings.save_every:
                         self.checkpoints.save(feed.state_dict(saved := step))
                     if step // settings.val_every > validated // settings.val_every:
@@ -107,6 +115,11 @@ class Loop:
         batch.loss_divisor = max(batch.loss_tokens, 1) / self.world.size
         self.lost_tokens += batch.lost_tokens
 
+    def _publish(self) -> None:
+        if isinstance(self.feed, Rollouts):
+            with self.world.together():  # every rank takes part in its collectives, also after an error
+                self.feed.publish(self.learner.objective.model)
+
     def _save_last(self, step: int, saved: int) -> None:
         if step > saved:
             self.checkpoints.save(self.feed.state_dict(step))
@@ -127,6 +140,12 @@ class Loop:
             raise self._not_finite(batch.step, figures["loss"], norm)
         rate = self.settings.learning_rate(batch.step, self.decay_steps)
         self.learner.update(rate)
+        for _ in range(self.settings.grpo.updates - 1 if isinstance(self.feed, Rollouts) else 0):
+            tallies, later_norm = self.learner.backward(batch)
+            if not math.isfinite(later_norm):
+                break
+            figures = self.learner.objective.figures(tallies)
+            self.learner.update(rate)
         if self.metrics is not None:
             seconds, stats = time.perf_counter() - began, self.feed.stats()
             before, self._counted = self._counted, stats
@@ -135,6 +154,8 @@ class Loop:
                 "step": batch.step,
                 "epoch": batch.epoch,
                 **figures,
+                **stats.get("last_step", {}),
+                **{name: stats[name] for name in ("enqueued", "running", "accepted", "rejected") if name in stats},
                 "lr": rate,
                 "grad_norm": norm,
                 "tokens": tokens,
@@ -154,10 +175,20 @@ class Loop:
             self.display.show(row, self.feed.progress())
 
     def _validate(self, step: int) -> None:
-        """The mean over all targets, each counted once."""
         if self.validation is None:
             return
-        batches, sums, targets = iter(self.validation), Counter[str](), 0
+        figures = (
+            self._on_data(self.validation) if isinstance(self.validation, Feed) else self._on_prompts(self.validation)
+        )
+        if not figures:
+            self.display.say(f"step {step - 1}  no validation: nothing of its data is left")
+        elif self.metrics is not None:
+            self.metrics.write({"step": step - 1, **{f"val_{name}": value for name, value in figures.items()}})
+            self.display.say(f"step {step - 1}  validation {headline(figures)}")
+
+    def _on_data(self, validation: Feed) -> dict[str, float]:
+        """The mean over all targets, each counted once."""
+        batches, sums, targets = iter(validation), Counter[str](), 0
         while True:
             with self.world.together(), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "A pass over the data is only", StepfeedWarning)
@@ -167,13 +198,14 @@ class Loop:
             self._count_lost(batch)
             sums.update(self.learner.evaluate(batch))
             targets += batch.loss_tokens
-        if not targets:
-            self.display.say(f"step {step - 1}  no validation: all its targets were lost")
-        elif self.metrics is not None:
-            figures = self.learner.objective.figures(sums)
-            named = {f"val_{name}": value for name, value in figures.items()}
-            self.metrics.write({"step": step - 1, **named, "val_tokens": targets})
-            self.display.say(f"step {step - 1}  validation {headline(figures)}")
+        return self.learner.objective.figures(sums) | {"tokens": targets} if targets else {}
+
+    def _on_prompts(self, sources: list[str | Source]) -> dict[str, float]:
+        assert isinstance(self.feed, Rollouts)
+        with self.world.together():
+            episodes = self.feed.evaluate(sources, self.settings.val_prompts)
+        rewards = [episode.reward or 0.0 for episode in episodes]
+        return {"reward": sum(rewards) / len(rewards), "episodes": len(rewards)} if rewards else {}
 
     def _all_lost(self) -> StepfeedError:
         return StepfeedError(
@@ -183,9 +215,10 @@ class Loop:
 
     def _not_finite(self, step: int, loss: float, norm: float) -> StepfeedError:
         command = shlex.join([*self.explain, "--step", str(step)])
+        remedy = "To go on without it, add it to data.skip_steps." if isinstance(self.feed, Feed) else "Lower train.lr."
         return StepfeedError(
             f"Step {step} has the loss {loss} and the gradient norm {norm}, so it was not learned from. "
-            f"To see its records:\n  {command}\nTo go on without it, add it to data.skip_steps."
+            f"To see its records:\n  {command}\n{remedy}"
         )
 
 

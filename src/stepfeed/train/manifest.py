@@ -1,6 +1,5 @@
 """Where checkpoints are, and what is in one. The manifest is written last, so a folder with one is whole."""
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +7,7 @@ import msgspec
 import xxhash
 
 from stepfeed.documents import digest
+from stepfeed.durable import write_durably
 from stepfeed.errors import StateMismatchError, printable
 
 CHECKPOINT_VERSION = 1
@@ -82,18 +82,3 @@ def checksum(path: Path) -> str:
         while block := stream.read(_BLOCK):
             hasher.update(block)
     return hasher.hexdigest()
-
-
-def write_durably(path: Path, data: bytes) -> None:
-    """Whole or not at all, even through a power cut."""
-    draft = path.with_name(f"{path.name}.part")
-    with draft.open("wb") as stream:
-        stream.write(data)
-        stream.flush()
-        os.fsync(stream.fileno())
-    draft.replace(path)
-    descriptor = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -45,6 +45,6 @@ class Metrics:
 
 def _is_before(line: bytes, step: int) -> bool:
     try:
-        return line.endswith(b"\n") and bool(json.loads(line)["step"] < step)
+        return line.endswith(b"\n") and step > 0 and bool(json.loads(line)["step"] < step)
     except (ValueError, KeyError, TypeError):
         return False

@@ -6,18 +6,25 @@ import torch
 from stepfeed.documents import Array
 from stepfeed.feed.feed import Feed
 from stepfeed.recipe import Recipe
+from stepfeed.rollouts import Rollouts
 from stepfeed.train.eagle.objective import Drafting
 from stepfeed.train.eagle.vocabulary import commonest, from_offsets
+from stepfeed.train.grpo import Grpo
 from stepfeed.train.language import LanguageModelling
 from stepfeed.train.objective import Objective
+from stepfeed.train.pretrained import Vocabulary
 from stepfeed.train.settings import Eagle3, Settings
 from stepfeed.train.world import World
 
 
-def build_objective(recipe: Recipe, settings: Settings, feed: Feed, world: World, resumes: bool) -> Objective:
+def build_objective(
+    recipe: Recipe, settings: Settings, feed: Feed | Rollouts, world: World, resumes: bool
+) -> Objective:
     torch.manual_seed(settings.seed)
+    if isinstance(feed, Rollouts):
+        return Grpo(settings, Vocabulary.of(feed), feed._setup.generation.sampling.temperature)
     if (teacher := feed.teacher) is None:
-        return LanguageModelling(settings, feed)
+        return LanguageModelling(settings, Vocabulary.of(feed))
     kept = _draft_vocabulary(recipe, settings.eagle3, teacher.model.vocabulary, resumes)
     return Drafting(teacher, settings.eagle3, kept, world)
 

@@ -1,18 +1,39 @@
 """Writes the model in transformers' format, with the tokenizer and the template that it was trained with."""
 
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import transformers
 
+from stepfeed.encode.tokenizer.base import Tokenizer
 from stepfeed.feed.feed import Feed
+from stepfeed.rollouts import Rollouts
 from stepfeed.train.settings import Settings
 
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
-def write_pretrained(model: Any, feed: Feed, settings: Settings, folder: Path) -> None:
+class Vocabulary(NamedTuple):
+    """What a model's data was encoded with."""
+
+    given: Any
+    tokenizer: Tokenizer | None
+    templates: Mapping[str, str]
+
+    @staticmethod
+    def of(data: Feed | Rollouts) -> "Vocabulary":
+        given, tokenizer = data._arguments["tokenizer"], data._tokenizer
+        if isinstance(data, Rollouts):
+            return Vocabulary(given, tokenizer, data._setup.generation.prompter.templates)
+        # Text beside chats has the stock template too, and never uses it.
+        stock = tokenizer.chat_templates if tokenizer else {}
+        templates = (own for pool in data._pools for own in pool.chat_templates() if own != stock)
+        return Vocabulary(given, tokenizer, next(templates, stock))
+
+
+def write_pretrained(model: Any, vocabulary: Vocabulary, settings: Settings, folder: Path) -> None:
     """A LoRA is merged into the weights, and also saved alone in `adapter` beside the folder."""
     if settings.lora is not None:
         model.save_pretrained(folder.with_name("adapter"))
@@ -20,23 +41,21 @@ def write_pretrained(model: Any, feed: Feed, settings: Settings, folder: Path) -
     model.save_pretrained(folder)
     for weights in (*folder.glob("*.safetensors"), *folder.with_name("adapter").glob("*.safetensors")):
         shutil.copymode(folder / "config.json", weights)  # safetensors lets only their owner read them
-    _write_tokenizer(feed, folder)
+    _write_tokenizer(vocabulary, folder)
     for name in _PROCESSOR_FILES if settings.model else ():
         options = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
         if found := transformers.utils.cached_file(settings.model, name, **options):
             shutil.copyfile(found, folder / name)
 
 
-def _write_tokenizer(feed: Feed, folder: Path) -> None:
-    if feed._tokenizer is None:
+def _write_tokenizer(vocabulary: Vocabulary, folder: Path) -> None:
+    if vocabulary.tokenizer is None:
         return
-    given, named = Path(feed._arguments["tokenizer"]).expanduser(), feed._tokenizer.named_tokens
+    given, named = Path(vocabulary.given).expanduser(), vocabulary.tokenizer.named_tokens
     pieces = [given] if given.suffix == ".model" and given.is_file() else []
     if given.is_dir() and not any(given.glob("tokenizer*.json")):
         pieces = list(given.glob("*.model"))
-    # Text beside chats has the stock template too, and never uses it.
-    stock = feed._tokenizer.chat_templates
-    templates = next((own for pool in feed._pools for own in pool.chat_templates() if own != stock), stock)
+    templates = vocabulary.templates
     if pieces:
         shutil.copyfile(pieces[0], folder / "tokenizer.model")
         if "default" in templates:
@@ -45,9 +64,7 @@ def _write_tokenizer(feed: Feed, folder: Path) -> None:
     if given.is_file():
         tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(given), **named)
     else:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            feed._arguments["tokenizer"], trust_remote_code=False, **named
-        )
+        tokenizer = transformers.AutoTokenizer.from_pretrained(vocabulary.given, trust_remote_code=False, **named)
     if templates:
         tokenizer.chat_template = templates["default"] if list(templates) == ["default"] else templates
     tokenizer.save_pretrained(folder)

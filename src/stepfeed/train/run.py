@@ -1,15 +1,16 @@
 """Sets a run up from its recipe, resumes it, trains and exports."""
 
-import fcntl
 import math
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from stepfeed.durable import holding
 from stepfeed.errors import ConfigError, printable
 from stepfeed.feed.feed import Feed
 from stepfeed.recipe import Recipe
+from stepfeed.rollouts import Rollouts
+from stepfeed.sources.source import Source
 from stepfeed.train.checkpoints import Checkpoints
 from stepfeed.train.display import Display
 from stepfeed.train.export import export
@@ -26,7 +27,7 @@ class _Run(NamedTuple):
     settings: Settings
     world: World
     display: Display
-    feed: Feed
+    feed: Feed | Rollouts
     learner: Learner
     checkpoints: Checkpoints
     checkpoint: Path | None
@@ -49,7 +50,7 @@ def train(
                 metrics = stack.enter_context(
                     closing(Metrics(Path(settings.output_dir), feed.step, settings.tensorboard))
                 )
-        stack.callback(validation.close if validation is not None else lambda: None)
+        stack.callback(validation.close if isinstance(validation, Feed) else lambda: None)
         explain = [
             "stepfeed",
             "explain",
@@ -86,9 +87,11 @@ def _set_up(recipe: Recipe, checkpoint: Path | None, stack: ExitStack) -> _Run:
     world = stack.enter_context(closing(World(settings.device)))
     display = stack.enter_context(closing(Display(shown=not world.rank)))
     with world.together():
-        feed = stack.enter_context(Feed.from_recipe(recipe, rank=world.rank, world_size=world.size, tensors="torch"))
+        kind = Rollouts if settings.objective == "grpo" else Feed
+        feed = kind.from_recipe(recipe, rank=world.rank, world_size=world.size, tensors="torch")
+        stack.callback(feed.close)
         if not world.rank:
-            stack.enter_context(_holding(Path(settings.output_dir)))
+            stack.enter_context(holding(Path(settings.output_dir), "train.output_dir"))
         objective = build_objective(recipe, settings, feed, world, bool(checkpoint or in_force(settings.output_dir)))
     learner = Learner(objective, settings, world)
     checkpoints = Checkpoints(settings, world, learner)
@@ -96,43 +99,25 @@ def _set_up(recipe: Recipe, checkpoint: Path | None, stack: ExitStack) -> _Run:
     return _Run(settings, world, display, feed, learner, checkpoints, Path(found) if found else None)
 
 
-@contextmanager
-def _holding(folder: Path) -> Iterator[None]:
-    """Two runs in one folder would prune each other's checkpoints. The kernel drops the lock of a killed one."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        stream = (folder / ".lock").open("w")
-    except OSError as error:
-        raise ConfigError(
-            f"Cannot write to {printable(str(folder))} ({error.strerror}). Set train.output_dir."
-        ) from None
-    with stream:
-        with suppress(OSError):  # a file system without locks
-            try:
-                fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise ConfigError(
-                    f"Another run is using {printable(str(folder))}. Stop it, or set another train.output_dir."
-                ) from None
-        yield
-
-
-def _validation(recipe: Recipe, feed: Feed) -> Feed | None:
+def _validation(recipe: Recipe, feed: Feed | Rollouts) -> Feed | list[str | Source] | None:
+    if isinstance(feed, Rollouts):
+        held_out = recipe.section("train", None).get("val_sources")
+        return None if held_out is None else recipe.sources(held_out)
     if (overrides := recipe.validation()) is None:
         return None
     overrides |= {"rank": feed.rank, "world_size": feed.world_size, "tensors": "torch"}
     return Feed.from_recipe(recipe, **overrides, teacher=feed.teacher and feed.teacher.without_transform())
 
 
-def _decay_steps(settings: Settings, feed: Feed) -> int:
+def _decay_steps(settings: Settings, feed: Feed | Rollouts) -> int:
     if settings.schedule == "constant" or settings.decay_steps:
         return settings.decay_steps or 0
     if feed.progress() is None:
-        raise ConfigError(f"A {settings.schedule} schedule needs an end. Set data.max_steps or train.decay_steps.")
+        raise ConfigError(f"A {settings.schedule} schedule needs an end. Set max_steps or train.decay_steps.")
     return feed.num_steps()
 
 
 def _report_left_out(stats: dict[str, Any], display: Display) -> None:
-    kinds = ("bad_records", "filtered", "truncated", "dropped", "dropped_rows", "lost_tokens")
-    if counts := [f"{kind.replace('_', ' ')}: {stats[kind]:,}" for kind in kinds if stats[kind]]:
+    kinds = ("bad_records", "filtered", "truncated", "dropped", "dropped_rows", "lost_tokens", "rejected", "stale")
+    if counts := [f"{kind.replace('_', ' ')}: {stats[kind]:,}" for kind in kinds if stats.get(kind)]:
         display.say(f"Left out or cut since this start: {', '.join(counts)}.")

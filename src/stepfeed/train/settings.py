@@ -38,9 +38,17 @@ class Eagle3(msgspec.Struct, kw_only=True):
     norm_output: bool = True
 
 
+class Grpo(msgspec.Struct, kw_only=True):
+    updates: Count = 1
+    clip: Amount = 0.2
+    clip_high: Amount | None = None
+    max_weight: Amount = 5.0
+
+
 class Settings(msgspec.Struct, kw_only=True):
-    objective: Literal["lm", "eagle3"] = "lm"
+    objective: Literal["lm", "eagle3", "grpo"] = "lm"
     eagle3: Eagle3 = msgspec.field(default_factory=Eagle3)
+    grpo: Grpo = msgspec.field(default_factory=Grpo)
 
     model: str | None = None
     config: dict[str, Any] | str | None = None
@@ -77,21 +85,30 @@ class Settings(msgspec.Struct, kw_only=True):
     val_sources: Any = None
     val_every: Count = 500
     val_steps: Count = VAL_STEPS
+    val_prompts: Count = 256
 
     @staticmethod
     def of(recipe: Recipe) -> "Settings":
         section = recipe.section("train", Settings.__struct_fields__)
         if isinstance(section.get("lora"), bool):
             section["lora"] = {} if section["lora"] else None
-        for name, kind in (("lora", Lora), ("eagle3", Eagle3)):
+        for name, kind in (("lora", Lora), ("eagle3", Eagle3), ("grpo", Grpo)):
             if section.get(name) is not None:
                 recipe.check_keys(f"train.{name}", section[name], kind.__struct_fields__)
         try:
             settings = msgspec.convert(section, Settings)
         except msgspec.ValidationError as error:
             raise recipe.error(f"{str(error).replace('$.', 'train.')}. Mend the value.") from None
-        if bool(recipe.sections.get("teacher")) != (settings.objective == "eagle3"):
-            raise recipe.error("a teacher section and `objective: eagle3` in train go together. Give both or neither.")
+        for name, objective in (("teacher", "eagle3"), ("rollouts", "grpo")):
+            if bool(recipe.sections.get(name)) != (settings.objective == objective):
+                raise recipe.error(f"a {name} section and `objective: {objective}` in train go together. Give both.")
+        if settings.objective == "grpo":
+            if unused := [name for name in ("config", "attend_across", "dropout") if section.get(name)]:
+                raise recipe.error(
+                    f"with train.{unused[0]}, the policy would not be the one that generates. Remove it."
+                )
+            if recipe.sections.get("data"):
+                raise recipe.error("grpo learns from the rollouts section. Remove the data section.")
         if settings.objective == "eagle3":
             if unused := [name for name in _NOT_FOR_DRAFTERS if section.get(name)]:
                 raise recipe.error(f"a drafter is made from its teacher, and has no train.{unused[0]}. Remove it.")
@@ -103,7 +120,7 @@ class Settings(msgspec.Struct, kw_only=True):
                 "ones, as in `config: {model_type: llama, hidden_size: 256, …}`."
             )
         settings.model, settings.config = recipe.path_or_name(settings.model), recipe.path_or_name(settings.config)
-        settings.output_dir = output_dir(recipe)
+        settings.output_dir = recipe.output_dir()
         if "://" in settings.output_dir:
             raise recipe.error("train.output_dir must be a folder that all ranks share, not a URL.")
         return settings
@@ -112,6 +129,8 @@ class Settings(msgspec.Struct, kw_only=True):
         terms = {name: getattr(self, name) for name in _TERMS}
         if self.objective == "eagle3":
             terms |= {"eagle3.depths": self.eagle3.depths, "eagle3.decay": self.eagle3.decay}
+        if self.objective == "grpo":
+            terms |= {f"grpo.{name}": value for name, value in msgspec.structs.asdict(self.grpo).items()}
         return dict(msgspec.json.decode(msgspec.json.encode(terms)))
 
     def learning_rate(self, step: int, decay_steps: int) -> float:
@@ -123,7 +142,3 @@ class Settings(msgspec.Struct, kw_only=True):
         done = min((step - self.warmup_steps) / max(decay_steps - self.warmup_steps, 1), 1)
         left = 1 - done if self.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
         return self.lr * (self.min_lr_ratio + (1 - self.min_lr_ratio) * left)
-
-
-def output_dir(recipe: Recipe) -> str:
-    return recipe.resolve(str(recipe.section("train", None).get("output_dir") or f"runs/{recipe.path.stem}"))

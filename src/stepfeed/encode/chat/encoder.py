@@ -54,10 +54,11 @@ class ChatEncoder:
             "keep_turns_together": not options.split_turns,
             "named_tokens": templates and dict(tokenizer.named_tokens),
         }
+        self.variables = variables | arguments
         eos = tokenizer.named_tokens.get("eos_token", "")
         self._has_tools = bool(arguments.get("tools"))
         self._drafters = {
-            name: Once(functools.partial(_drafter, source, variables | arguments, eos, options))
+            name: Once(functools.partial(_drafter, source, self.variables, eos, options))
             for name, source in templates.items()
         }
 

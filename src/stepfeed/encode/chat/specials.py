@@ -23,6 +23,10 @@ class Specials:
     def are_in(self, text: str) -> bool:
         return self._pattern.search(text) is not None
 
+    def first_in(self, text: str) -> tuple[int, int]:
+        """Where the first starts and stops; (0, 0) without one."""
+        return found.span() if (found := self._pattern.search(text)) else (0, 0)
+
     def hide(self, value: Any) -> Any:
         """A record's value with a placeholder for each special token."""
         if isinstance(value, str):

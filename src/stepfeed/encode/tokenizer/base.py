@@ -71,6 +71,10 @@ class Tokenizer(ABC):
     @abstractmethod
     def locate_marked(self, texts: list[str]) -> Located: ...
 
+    @abstractmethod
+    def decode(self, ids: Sequence[int]) -> str:
+        """With special tokens spelled out."""
+
     def load(self) -> None:  # noqa: B027
         """Do the slow part of starting. Threads that call this together share the work."""
 

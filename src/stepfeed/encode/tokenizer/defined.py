@@ -1,7 +1,7 @@
 """A tokenizer given by a `tokenizer.json`: fastokens where it proves exact, `tokenizers` otherwise."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -62,6 +62,9 @@ class DefinedTokenizer(Tokenizer):
 
     def locate_marked(self, texts: list[str]) -> Located:
         return self._backends.marked.get().locate(texts)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._backends.exact.get().decode(ids)
 
     def _probe(self) -> Fast | None:
         fast = self._backends.fast.get()

@@ -23,22 +23,23 @@ class AddedToken(msgspec.Struct):
 
 
 class Definition(msgspec.Struct, dict=True):
-    """Truncation, padding and the decoder are left out: a feed never wants them."""
+    """Truncation and padding are left out: a feed never wants them."""
 
     model: dict[str, msgspec.Raw]
     added_tokens: list[AddedToken] = []
     normalizer: Any = None
     pre_tokenizer: Any = None
     post_processor: Any = None
+    decoder: Any = None
 
     @staticmethod
     def parse(data: bytes) -> "Definition":
         return msgspec.json.decode(data, type=Definition)
 
     def to_json(self, **changes: Any) -> str:
-        """Without the post-processor, which `frame` stands in for."""
+        """Without the post-processor, which `frame` stands in for, and without the decoder unless given."""
         model = self.model | ({"dropout": msgspec.Raw(b"null")} if "dropout" in self.model else {})
-        changed = msgspec.structs.replace(self, model=model, post_processor=None, **changes)
+        changed = msgspec.structs.replace(self, model=model, post_processor=None, **{"decoder": None, **changes})
         return msgspec.json.encode(changed).decode()
 
     @functools.cached_property

@@ -1,5 +1,7 @@
 """The `tokenizers` back end: what transformers itself runs, and so the judge of the fast one."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import tokenizers
 
@@ -13,7 +15,9 @@ class Exact:
     def __init__(self, definition: Definition, *, marked: bool = False) -> None:
         added = [_with_mark(token) if marked and token.special else token for token in definition.added_tokens]
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(definition.to_json(added_tokens=added))
+            self._tokenizer = tokenizers.Tokenizer.from_str(
+                definition.to_json(added_tokens=added, decoder=definition.decoder)
+            )
         except Exception as error:  # the library raises nothing narrower
             raise ConfigError(f"The tokenizer cannot be loaded ({error}). Check its tokenizer.json.") from error
         # The library numbers added tokens afresh, which shifts them once marks have changed their text.
@@ -23,6 +27,9 @@ class Exact:
 
     def encode(self, texts: list[str]) -> Ragged:
         return Ragged.of([encoding.ids for encoding in self._tokenizer.encode_batch_fast(texts)], np.uint32)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(ids, skip_special_tokens=False))
 
     def locate(self, texts: list[str]) -> Located:
         located = []

@@ -1,6 +1,8 @@
 """A SentencePiece model. As in that library, a text gets no BOS, and `</s>` in a text is plain text."""
 
+import itertools
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -62,6 +64,13 @@ class PieceTokenizer(Tokenizer):
                     at = special.end()
             located.append((ids, chars))
         return Located.of(located)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        names = {number: token for token, number in self.special_tokens.items()}
+        runs = itertools.groupby((number for number in ids if number < self.size()), names.__contains__)
+        return "".join(
+            "".join(map(names.__getitem__, run)) if special else self._pieces.decode(list(run)) for special, run in runs
+        )
 
     def _locate(self, text: str, shift: int) -> tuple[list[int], list[tuple[int, int]]]:
         encoded = self._pieces.encode(text, return_type="offset_mapping")

@@ -1,7 +1,7 @@
 """A transformers tokenizer that is written in Python, called as it is."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,10 @@ class WrappedTokenizer(Tokenizer):
         with self._lock:
             lists = [self._tokenizer.encode(text, add_special_tokens=False, verbose=False) for text in texts]
         return Ragged.of(lists, np.uint32)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        with self._lock:
+            return str(self._tokenizer.decode(ids))
 
     def locate(self, texts: list[str]) -> Located:
         raise ConfigError(

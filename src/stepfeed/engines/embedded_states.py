@@ -1,4 +1,4 @@
-"""The engine that needs no server: a transformers model in this process."""
+"""The embedded engine's hidden states: from a transformers model in this process."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ from stepfeed.workers import Workers
 T = TypeVar("T")
 
 
-class Embedded:
+class EmbeddedStates:
     def __init__(self, model: Callable[[], Any], slots: Sequence[int]) -> None:
         """`model` loads it at first need."""
         self._model, self._slots, self._thread = model, slots, Workers(1)
@@ -35,7 +35,11 @@ class Embedded:
         except StepfeedError:
             raise
         except Exception as error:  # torch and transformers raise every kind
-            raise EngineError(
-                f"The embedded engine failed ({type(error).__name__}: {brief(str(error), 300)}). Check that seq_len "
-                "fits the model and the device's memory."
-            ) from error
+            raise failed(error) from error
+
+
+def failed(error: Exception) -> EngineError:
+    return EngineError(
+        f"The embedded engine failed ({type(error).__name__}: {brief(str(error), 300)}). Check that seq_len fits the "
+        "model and the device's memory."
+    )

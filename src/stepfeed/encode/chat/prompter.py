@@ -1,0 +1,127 @@
+"""Encodes prompts for generation, and what comes between one generated answer and the next."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from stepfeed.encode.chat.conversation import Call, Conversation, Message, is_listed, read_conversation
+from stepfeed.encode.chat.dialect import Dialect, sentinel
+from stepfeed.encode.chat.encoder import ChatEncoder
+from stepfeed.encode.chat.template import Refused, Template
+from stepfeed.encode.drafts import Text
+from stepfeed.encode.options import Encoding
+from stepfeed.encode.shapes import string
+from stepfeed.encode.token_ids import token_draft
+from stepfeed.encode.tokenizer.base import Tokenizer
+from stepfeed.errors import BadRecord, ConfigError, brief
+
+FIELDS = ("input_ids", "messages", "conversations", "prompt", "question", "problem", "instruction", "text")
+"""Where a record may have its prompt, in order of precedence."""
+_BESIDE = ("system", "tools", "functions", "input")
+_ANSWER = sentinel(0)
+
+
+class Opening(NamedTuple):
+    ids: list[int]
+    messages: list[dict[str, Any]]
+    conversation: Conversation | None
+    """None unless it went through the chat template."""
+
+
+class Prompter:
+    def __init__(self, options: Encoding, tokenizer: Tokenizer) -> None:
+        self._tokenizer, self._chats = tokenizer, ChatEncoder(options, tokenizer)
+        self._escapes, self._backend = options.escape_special_tokens, tokenizer.backend([], "prompts")
+        self.identity, self.templates = self._chats.identity, self._chats.templates
+        templates = {name: Template(source, self._chats.variables) for name, source in self.templates.items()}
+        self._templates = {name: (template, Dialect(template)) for name, template in templates.items()}
+
+    def opening(self, fields: Mapping[str, Any]) -> Opening:
+        """As in a feed, a plain `prompt` is taken as it is, and a `question` goes through the template."""
+        if (name := next((name for name in FIELDS if fields.get(name) is not None), None)) is None:
+            raise BadRecord(
+                f"the record has the fields {brief(list(fields), 300)}, and a prompt is one of {', '.join(FIELDS)}. "
+                'For another name, use Source(path, fields={"question": "your_field"}).'
+            )
+        if name == "input_ids":
+            ids = token_draft({name: fields[name]}, False, Counter()).arrays[name].tolist()
+            return Opening(ids, [{"role": "user", "content": self._tokenizer.decode(ids)}], None)
+        value, beside = fields[name], {key: fields[key] for key in _BESIDE if fields.get(key)}
+        if isinstance(value, str) and not is_listed(value):
+            text = "\n\n".join(
+                [value, *([string(beside, "input")] if name == "instruction" and "input" in beside else [])]
+            )
+            value = [{"role": "user", "content": text}]
+            if name == "text" or (name == "prompt" and not beside.keys() - {"input"}) or not self._templates:
+                prefix, ids = self._tokenizer.prefix, self._encode(self._hidden(text, self._escapes), plain=True)
+                if not ids:
+                    raise BadRecord("the prompt is empty. Remove the record.")
+                return Opening(ids if prefix and ids[:1] == prefix[-1:] else prefix + ids, value, None)
+        shown, hidden = (
+            read_conversation("messages", self._hidden(beside | {"messages": value}, hide))
+            for hide in (False, self._escapes)
+        )
+        while len(hidden.messages) > 1 and hidden.messages[-1].role == "assistant":  # the reference answer
+            del hidden.messages[-1], shown.messages[-1]
+        ids = self._encode(self._render(hidden.messages, hidden.tools))
+        return Opening(ids, self._template(shown.tools)[1].spell(shown.messages), hidden)
+
+    def between(self, opening: Opening, given: object, ended: bool) -> list[int]:
+        """What the template writes from the end of an answer to the start of the next, with `given` in it.
+
+        `ended` says that the answer has its closing token. Special tokens in `given` stay text: it comes from tools.
+        """
+        hidden = self._hidden(given, True)
+        if opening.conversation is None:
+            return self._encode(hidden if isinstance(hidden, str) else _plain(hidden), plain=True)
+        new = read_conversation("messages", {"messages": _listed(hidden)}).messages
+        messages, tools, _ = opening.conversation
+        text = ""
+        with suppress(Refused):
+            text = self._render([*messages, Message("assistant", _ANSWER), *new], tools).partition(_ANSWER)[2]
+        if not text:  # some templates take a tool's result only after a call
+            call = Message("assistant", None, calls=(Call(str(new[0].extra.get("name", "tool")), {"key": _ANSWER}),))
+            text = self._render([*messages, call, *new], tools).partition(_ANSWER)[2]
+            text = text[self._chats.specials.first_in(text)[0] :]
+        if not text:
+            raise BadRecord("the chat template drops earlier answers, so an episode cannot go on. Use another.")
+        start, stop = self._chats.specials.first_in(text)
+        return self._encode(text[stop:] if ended and not text[:start].strip() else text)
+
+    def _render(self, messages: Sequence[Message], tools: Sequence[dict[str, Any]] | None) -> str:
+        template, dialect = self._template(tools)
+        return template.render(dialect.spell(messages), tools or template.tools, prompt=True)
+
+    def _template(self, tools: object) -> tuple[Template, Dialect]:
+        if (found := self._templates.get("tool_use" if tools and "tool_use" in self._templates else "default")) is None:
+            raise ConfigError("The prompts are conversations, and the tokenizer has no template. Pass chat_template.")
+        return found
+
+    def _hidden(self, value: Any, hide: bool) -> Any:
+        return self._chats.specials.hide(value) if hide else value
+
+    def _encode(self, text: str, plain: bool = False) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise BadRecord("the text holds half of a surrogate pair. Remove that character.") from None
+        specials = self._chats.specials
+        if specials.are_hidden_in(text) or not (plain or self._tokenizer.reads_special_tokens):
+            return list(self._tokenizer.locate_marked([specials.mark(Text(text)).text]).ids.values.tolist())
+        return list(self._backend.encode([text]).values.tolist())
+
+
+def _listed(given: object) -> object:
+    return (
+        [{"role": "user", "content": given}]
+        if isinstance(given, str)
+        else [given]
+        if isinstance(given, dict)
+        else given
+    )
+
+
+def _plain(given: object) -> str:
+    messages = read_conversation("messages", {"messages": _listed(given)}).messages
+    return "".join(text for message in messages for text in message.texts)

@@ -1,0 +1,133 @@
+"""Decodes a batch of requests with a transformers model, one token at a time."""
+
+import inspect
+import random
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import DynamicCache
+
+from stepfeed.documents import Array
+from stepfeed.engines.generation import Request, Segment
+from stepfeed.engines.local import continued
+
+
+@dataclass(eq=False)
+class Job:
+    request: Request
+    future: Future[Segment] = field(default_factory=Future)
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    experts: list[Array] = field(default_factory=list)
+    """One `[layers, top-k]` for each position that has been read."""
+    began: float = field(default_factory=time.monotonic)
+    first_token_seconds: float | None = None
+
+    def __post_init__(self) -> None:
+        self.dice = random.Random(self.request.seed)  # its own, so that its neighbours change nothing
+
+    def end(self, reason: str) -> None:
+        first = self.request.experts_from
+        experts = np.stack(self.experts[first:]) if first is not None and self.experts[first:] else None
+        if self.future.set_running_or_notify_cancel():
+            timing = {"first_token_seconds": self.first_token_seconds}
+            self.future.set_result(Segment(self.tokens, self.logprobs, reason, experts=experts, **timing))  # type: ignore[arg-type]
+
+
+class Cohort:
+    """Jobs that share a cache, padded on the left. Equal prompts, as a group's are, are read once."""
+
+    def __init__(self, model: Any, jobs: Sequence[Job]) -> None:
+        self._model, self.jobs, device = model, list(jobs), model.device
+        self._cache = DynamicCache(config=model.config)
+        self._last_only = (
+            {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
+        )
+        wanted = [(*job.request.ids, *job.tokens) for job in jobs]
+        distinct = {ids: row for row, ids in enumerate(dict.fromkeys(wanted))}
+        width = max(map(len, distinct))
+        self._unread = torch.tensor([[0] * (width - len(ids)) + list(ids) for ids in distinct], device=device)
+        self._mask = torch.tensor([[0] * (width - len(ids)) + [1] * len(ids) for ids in distinct], device=device)
+        self._rows = [distinct[ids] for ids in wanted]
+
+    def step(self) -> None:
+        """Gives each job a token, and ends those that are over."""
+        positions = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -self._unread.shape[1] :]
+        inputs = {"attention_mask": self._mask, "position_ids": positions, **self._last_only}
+        with _routing(self._model, any(job.request.experts_from is not None for job in self.jobs)) as routed:
+            logits = continued(self._model, self._unread, self._cache, **inputs)[self._rows, -1].float()
+        experts = torch.stack(routed, 1).view(*self._unread.shape, len(routed), -1).cpu().numpy() if routed else None
+        going = []
+        for job, row, (token, logprob) in zip(self.jobs, self._rows, _sample(logits, self.jobs), strict=True):
+            if experts is not None:
+                missing = len(job.request.ids) + len(job.tokens) - len(job.experts)
+                job.experts += list(experts[row, -missing:])
+            job.tokens.append(token), job.logprobs.append(logprob)  # type: ignore[func-returns-value]
+            job.first_token_seconds = job.first_token_seconds or time.monotonic() - job.began
+            if (reason := _ending(job)) is not None:
+                job.end(reason)
+            elif not job.future.cancelled():
+                going.append((job, row))
+        self.jobs, rows = [job for job, _ in going], [row for _, row in going]
+        if going and rows != list(range(len(self._mask))):
+            self._cache.reorder_cache(torch.tensor(rows, device=self._mask.device))
+            self._mask = self._mask[rows]
+        self._mask = torch.cat([self._mask, self._mask.new_ones(len(self._mask), 1)], 1)
+        self._unread = torch.tensor([job.tokens[-1:] for job in self.jobs], device=self._mask.device)
+        self._rows = list(range(len(going)))
+
+
+def _ending(job: Job) -> str | None:
+    request = job.request
+    if job.tokens[-1] in request.sampling.stop_ids or (request.is_over and request.is_over(job.tokens)):
+        return "stop"
+    return "length" if len(job.tokens) == request.max_new_tokens else None
+
+
+def _sample(logits: torch.Tensor, jobs: Sequence[Job]) -> Iterator[tuple[int, float]]:
+    temperatures = logits.new_tensor([job.request.sampling.temperature or 1.0 for job in jobs])[:, None]
+    logprobs = (logits / temperatures).log_softmax(-1)
+    weights = logprobs.exp()
+    for row, job in enumerate(jobs):
+        sampling = job.request.sampling
+        if sampling.truncates or sampling.penalises or not sampling.temperature:
+            weights[row] = _weights(logits[row], job)
+    sums = weights.cumsum(-1, dtype=torch.float64)
+    draws = sums.new_tensor([job.dice.random() for job in jobs])[:, None] * sums[:, -1:]
+    # NaN would find the place past the end. Its logprob then fails the checks.
+    tokens = torch.searchsorted(sums, draws, right=True).clamp(max=logits.shape[1] - 1)
+    return zip(tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist(), strict=True)
+
+
+def _weights(logits: torch.Tensor, job: Job) -> torch.Tensor:
+    sampling, size = job.request.sampling, len(logits)
+    counts = torch.bincount(logits.new_tensor(job.tokens, dtype=torch.int64), minlength=size)
+    logits = logits - sampling.frequency_penalty * counts
+    if len(job.tokens) < sampling.min_new_tokens:
+        logits[[token for token in sampling.stop_ids if token < size]] = -torch.inf
+    best, order = logits.topk(min(sampling.top_k or size, size) if sampling.temperature else 1)
+    shares = (best / (sampling.temperature or 1.0)).softmax(0)
+    return torch.zeros_like(logits).scatter(0, order, shares * (shares.cumsum(0) - shares < sampling.top_p))
+
+
+@contextmanager
+def _routing(model: Any, wanted: bool) -> Iterator[list[torch.Tensor]]:
+    """Collects each layer's `[tokens, top-k]`, which transformers hands its `experts` as their second argument."""
+    routed, thread = list[torch.Tensor](), threading.get_ident()
+
+    def note(module: Any, arguments: tuple[Any, ...]) -> None:
+        if threading.get_ident() == thread and len(arguments) > 1 and not arguments[1].is_floating_point():
+            routed.append(arguments[1].flatten(0, -2))
+
+    with ExitStack() as hooks:
+        for name, module in model.named_modules() if wanted else ():
+            if name.endswith(".experts"):
+                hooks.enter_context(module.register_forward_pre_hook(note))
+        yield routed

@@ -1,0 +1,93 @@
+"""The embedded engine's generation: a copy of the model, decoding in a thread of its own."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from stepfeed.engines.decoding import Cohort, Job
+from stepfeed.engines.embedded_states import failed
+from stepfeed.engines.generation import Request, Sampling, Segment
+from stepfeed.errors import ConfigError, brief
+from stepfeed.workers import Workers
+
+_MOST_ROWS, _MOST_POSITIONS = 128, 1 << 15
+_GATHER_SECONDS = 0.01
+
+
+class EmbeddedGenerator:
+    name = "the embedded engine"
+
+    def __init__(self, model: Any) -> None:
+        self._model, self._thread = model.eval().requires_grad_(False), Workers(1)
+        self._waiting, self._paused = deque[Job](), False
+        self._label: str | None = None
+
+    async def check_logprobs(self, sampling: Sampling) -> None:
+        pass
+
+    async def label(self) -> str | None:
+        return self._label
+
+    async def generate(self, request: Request, adapter: str | None) -> Segment:
+        self._waiting.append(job := Job(request))
+        self._thread.submit(self._work)
+        return await asyncio.wrap_future(job.future)
+
+    async def pause(self) -> None:
+        self._paused = True
+        await asyncio.wrap_future(self._thread.submit(self._work))
+
+    async def resume(self) -> None:
+        self._paused = False
+
+    async def close(self) -> None:
+        self._paused = True
+        self._thread.stop()
+
+    def load(self, tensors: Iterable[tuple[str, torch.Tensor]], label: str) -> None:
+        """While paused. A tied tensor comes under one of its names."""
+        self._label = None
+        own, loaded = self._model.state_dict(keep_vars=True), set()
+        for name, tensor in tensors:
+            if name not in own or own[name].shape != tensor.shape:
+                raise ConfigError(f"The policy's {brief(name)} does not fit the model of the rollouts. Use one model.")
+            own[name].data.copy_(tensor)
+            loaded.add(id(own[name]))
+        if missing := [name for name, tensor in own.items() if id(tensor) not in loaded]:
+            raise ConfigError(f"The policy has no {brief(missing[0])}, which the model of the rollouts has.")
+        self._label = label
+
+    @torch.inference_mode()
+    def _work(self) -> None:
+        jobs: list[Job] = []
+        try:
+            while (jobs or self._waiting) and not self._paused:
+                time.sleep(_GATHER_SECONDS)  # a group's requests come one by one
+                jobs = self._joined(jobs)
+                cohort, size = Cohort(self._model, jobs), len(jobs)
+                # To let others join, all are read anew. That pays once most of the rows are done.
+                while jobs and not self._paused and not (len(self._waiting) > len(jobs) and 4 * len(jobs) <= size):
+                    cohort.step()
+                    jobs = cohort.jobs
+        except Exception as error:  # torch and transformers raise every kind
+            for job in [*jobs, *self._drained()]:
+                if not job.future.done() and job.future.set_running_or_notify_cancel():
+                    job.future.set_exception(failed(error))
+            return
+        for job in [*jobs, *(self._drained() if self._paused else ())]:
+            job.end("abort")
+
+    def _joined(self, jobs: list[Job]) -> list[Job]:
+        while self._waiting and len(jobs) < _MOST_ROWS:
+            longest = max(len(job.request.ids) + job.request.max_new_tokens for job in (*jobs, self._waiting[0]))
+            if jobs and longest * (len(jobs) + 1) > _MOST_POSITIONS:
+                break
+            jobs = [*jobs, self._waiting.popleft()]
+        return jobs
+
+    def _drained(self) -> list[Job]:
+        return [self._waiting.popleft() for _ in range(len(self._waiting))]

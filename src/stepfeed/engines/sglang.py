@@ -1,0 +1,120 @@
+"""The client of a stock SGLang server."""
+
+import base64
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from stepfeed.documents import Array
+from stepfeed.engines.engine import Invalid, Refused
+from stepfeed.engines.generation import Request, Sampling, Segment
+from stepfeed.engines.remote import Remote
+
+
+class _Finish(msgspec.Struct):
+    type: str
+
+
+class _Version(msgspec.Struct):
+    version: str
+
+
+class _Meta(msgspec.Struct):
+    finish_reason: _Finish
+    output_token_logprobs: list[tuple[float, int, Any]] | None = None
+    output_top_logprobs: list[list[tuple[float, int, Any]] | None] | None = None
+    weight_versions: list[_Version] | None = None
+    routed_experts: str | None = None
+    spec_verify_ct: int = 0
+    spec_num_proposed_drafts: int = 0
+    spec_num_correct_drafts: int = 0
+
+
+class _Reply(msgspec.Struct):
+    meta_info: _Meta
+    output_ids: list[int] = []
+
+
+class Sglang(Remote):
+    kind, _label_path = "sglang", "/model_info"
+    _advice = "Start it without SGLANG_RETURN_ORIGINAL_LOGPROB"
+
+    async def generate(self, request: Request, adapter: str | None) -> Segment:
+        self._room(request)
+        body = _body(request) | ({"lora_path": adapter} if adapter else {})
+        reply = await self._server.call("/generate", body, _Reply)
+        meta, tokens, given = reply.meta_info, reply.output_ids, reply.meta_info.output_token_logprobs or []
+        if [token for _, token, _ in given] != tokens:
+            raise Invalid(f"{self.name} gave {len(given)} logprobs of other tokens than its {len(tokens)}")
+        return Segment(
+            tokens,
+            [logprob for logprob, _, _ in given],
+            meta.finish_reason.type,
+            frozenset(span.version for span in meta.weight_versions or ()),
+            self._experts(meta.routed_experts) if request.experts_from is not None and tokens else None,
+            (meta.spec_verify_ct, meta.spec_num_proposed_drafts, meta.spec_num_correct_drafts),
+        )
+
+    async def pause(self) -> None:
+        await self.post("/pause_generation", {"mode": "abort"})
+
+    async def resume(self) -> None:
+        await self.post("/continue_generation")
+
+    async def load_folder(self, folder: str, label: str) -> None:
+        await self.post("/update_weights_from_disk", {"model_path": folder, "weight_version": label})
+
+    async def load_adapter(self, folder: str, name: str) -> None:
+        try:
+            await self.post("/load_lora_adapter", {"lora_name": name, "lora_path": folder})
+        except Refused as failure:
+            if "already" not in str(failure):  # after an outage that it lived through; a name is never used twice
+                raise
+
+    async def unload_adapter(self, name: str) -> None:
+        await self.post("/unload_lora_adapter", {"lora_name": name})
+
+    async def workers(self) -> int:
+        """The processes that receive a broadcast."""
+        info = await self._server.call("/server_info", None, dict[str, Any])
+        if any(info.get(name, 1) != 1 for name in ("pp_size", "dp_size")):
+            raise Refused(f"{self.name} has pipeline or data parallelism, and a broadcast reaches only tensor shards")
+        return int(info.get("tp_size", 1))
+
+    async def _best_logprob(self, sampling: Sampling) -> float:
+        body = _body(Request([self._model.vocabulary // 2], sampling, 1, 0)) | {"top_logprobs_num": 1}
+        given = (await self._server.call("/generate", body, _Reply)).meta_info.output_top_logprobs
+        if not (given and given[0]):
+            raise Invalid(f"{self.name} gave no top logprobs")
+        return given[0][0][0]
+
+    def _experts(self, encoded: str | None) -> Array | None:
+        """They come without a shape."""
+        try:
+            shape = (-1, self._model.layers, self._model.experts_per_token)
+            return np.frombuffer(base64.b64decode(encoded), "<i4").reshape(shape) if encoded else None
+        except ValueError:
+            raise Invalid(f"{self.name} gave routed experts that do not have the shape {shape}") from None
+
+
+def _body(request: Request) -> dict[str, Any]:
+    sampling = request.sampling
+    parameters = {
+        "max_new_tokens": request.max_new_tokens,
+        "temperature": sampling.temperature,
+        "top_p": sampling.top_p,
+        "top_k": sampling.top_k or -1,
+        "min_p": 0.0,
+        "repetition_penalty": 1.0,
+        "stop_token_ids": sorted(sampling.stop_ids),
+        "stop": list(sampling.stop) or None,
+        "no_stop_trim": True,
+        "skip_special_tokens": False,
+        "ignore_eos": sampling.ignore_eos,
+        "sampling_seed": request.seed,
+    }
+    body: dict[str, Any] = {"input_ids": request.ids, "sampling_params": parameters, "return_logprob": True}
+    if request.experts_from is not None:
+        body |= {"return_routed_experts": True, "routed_experts_start_len": request.experts_from}
+    return body

@@ -1,0 +1,103 @@
+"""The client of a vLLM server that extracts hidden states."""
+
+import asyncio
+import json
+import re
+import time
+import uuid
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+
+from stepfeed.documents import Array
+from stepfeed.engines.background import Background
+from stepfeed.engines.engine import Failure, Invalid, States, Unavailable
+from stepfeed.engines.model import Model
+from stepfeed.engines.remote import Card, card_of
+from stepfeed.engines.server import Forbidden, Server
+from stepfeed.engines.transfers import Transfer, ready
+from stepfeed.errors import EngineError
+
+_GRACE_SECONDS = 120.0
+_LAYER_IDS = re.compile(rb"eagle_aux_hidden_state_layer_ids[\\\"']*\s*[:=]\s*(\[[\d\s,]+\])")
+
+
+class _Choice(msgspec.Struct):
+    prompt_token_ids: list[int] | None = None
+
+
+class _Completion(msgspec.Struct):
+    choices: Annotated[list[_Choice], msgspec.Meta(min_length=1)]
+    kv_transfer_params: dict[str, Any] | None = None
+
+
+class Extraction(NamedTuple):
+    slots: Sequence[int]
+    transfer: Transfer
+
+
+class VllmStates:
+    def __init__(
+        self, server: Server, background: Background, model: Model, served_name: str | None, extraction: Extraction
+    ) -> None:
+        self._server, self._background, self._model, self._served_name = server, background, model, served_name
+        self._slots, self._transfer = extraction
+        self._card = Card("")
+        self._mark = f"stepfeed{uuid.uuid4().hex}"
+
+    async def greet(self) -> None:
+        self._card = await card_of(self._server, self._model, self._served_name)
+        await self._compare_layers()
+
+    async def hidden_states(self, ids: Array) -> States:
+        """A round trip that nobody waits for any more goes on for a while, to remove what the server leaves."""
+        if (longest := self._card.max_model_len) and len(ids) >= longest:
+            raise EngineError(
+                f"A span has {len(ids)} tokens, and {self._server.name} takes {longest - 1}. Start it with a "
+                "--max-model-len above seq_len, or lower seq_len."
+            )
+        timeout = self._server.connection.timeout
+        trip = self._background.errand(self._round_trip(ids.tolist(), time.monotonic() + timeout + _GRACE_SECONDS))
+        if not (await asyncio.wait([trip], timeout=timeout))[0]:
+            raise Unavailable(f"{self._server.name} did not deliver within the timeout of {timeout:g} s")
+        return trip.result()
+
+    async def close(self) -> None:
+        await self._server.close()
+        await self._background.blocking(self._transfer.sweep, self._mark)
+
+    async def _round_trip(self, ids: list[int], deadline: float) -> States:
+        body = {"model": self._card.id, "prompt": ids, "max_tokens": 1, "temperature": 0, "return_token_ids": True}
+        body["request_id"] = f"{self._mark}-{uuid.uuid4().hex[:12]}"
+        reply = await self._server.call("/v1/completions", body, _Completion, deadline - time.monotonic())
+        if not (handle := reply.kv_transfer_params):
+            raise EngineError(f"{self._server.name} gives no hidden states. Start it with {self._flags()}")
+        self._transfer.check(handle)
+        try:
+            if not await ready(self._background, self._transfer, handle, deadline):
+                raise Unavailable(f"{self._server.name} never finished writing the states")
+            if reply.choices[0].prompt_token_ids != ids:
+                raise Invalid(f"the token ids that {self._server.name} echoed do not match those sent")
+            return await self._background.blocking(self._transfer.read, handle)
+        finally:
+            await self._background.blocking(self._transfer.remove, handle)
+
+    async def _compare_layers(self) -> None:
+        """States do not say which layers they are from, and only a server in developer mode does."""
+        with suppress(Failure, Forbidden):
+            info = await self._server.call("/server_info?config_format=json", None, bytes)
+            if (found := _LAYER_IDS.search(info)) and sorted(served := json.loads(found[1])) != list(self._slots):
+                raise EngineError(
+                    f"{self._server.name} extracts the layers {served}, and the teacher needs {list(self._slots)}: its "
+                    f"own, and the last. Change the teacher's layers, or start the server with {self._flags()}"
+                )
+
+    def _flags(self) -> str:
+        config = {
+            "method": "extract_hidden_states",
+            "num_speculative_tokens": 1,
+            "draft_model_config": {"hf_config": {"eagle_aux_hidden_state_layer_ids": list(self._slots)}},
+        }
+        return f"--speculative_config '{json.dumps(config)}' and a --kv_transfer_config (see docs/teacher.md)."

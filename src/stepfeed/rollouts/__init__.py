@@ -1,0 +1,24 @@
+"""Reinforcement learning's data: a policy's own episodes, generated while it trains."""
+
+from stepfeed.engines.launch import Launch
+from stepfeed.rollouts.broadcast import Broadcast
+from stepfeed.rollouts.client import Client
+from stepfeed.rollouts.episode import Episode
+from stepfeed.rollouts.groups import rewards_differ
+from stepfeed.rollouts.rollouts import Rollouts
+from stepfeed.rollouts.transports import Disk, Lora, Servers, Transport
+from stepfeed.rollouts.weights import Weights
+
+__all__ = [
+    "Broadcast",
+    "Client",
+    "Disk",
+    "Episode",
+    "Launch",
+    "Lora",
+    "Rollouts",
+    "Servers",
+    "Transport",
+    "Weights",
+    "rewards_differ",
+]

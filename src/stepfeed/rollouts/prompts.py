@@ -1,0 +1,121 @@
+"""The stream of prompts: a feed that has one record in each step, and so its formats, mixtures and seeded order."""
+
+import base64
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from stepfeed.documents import digest
+from stepfeed.encode.chat.prompter import FIELDS
+from stepfeed.encode.selection import name_of
+from stepfeed.errors import StateMismatchError, check_choice
+from stepfeed.feed.bad_records import SkippedRecord
+from stepfeed.feed.explain import spans_of
+from stepfeed.feed.feed import Feed
+from stepfeed.feed.resume import resume
+from stepfeed.feed.state import parse_state
+from stepfeed.sources.formats.detect import FILE_FORMATS
+from stepfeed.sources.records import Record
+from stepfeed.sources.source import Source, Sources, named_sources
+
+
+class Prompt(NamedTuple):
+    record: Record
+    fields: Record
+    """The record under our names."""
+    source: str
+    file: str
+    line: int
+    epoch: int
+
+
+class Prompts:
+    def __init__(self, sources: Sources, **options: Any) -> None:
+        named = named_sources(sources)
+        self._renamed = {name: dict(source.fields or {}) for name, source in named.items()}
+        for ours in (ours for fields in self._renamed.values() for ours in fields):
+            check_choice("A key of a prompt source's fields", ours, (*FIELDS, "system", "tools", "input", *_ANSWERS))
+        own: dict[str, Any] = {
+            "seq_len": 2,
+            "batch_size": 1,
+            "packing": "none",
+            "tensors": "numpy",
+            "rank": 0,
+            "world_size": 1,
+        }
+        self.feed = Feed([_carrying(*item) for item in named.items()], keep_fields=["record"], **own, **options)
+        self._lock = threading.Lock()
+
+    def check(self, saved: Mapping[str, Any]) -> None:
+        """Raise `StateMismatchError` unless the saved feed gives the same stream, however long."""
+        own = self.feed.state_dict(0)
+        try:
+            resume(parse_state({**saved, "epochs": own["epochs"]}), parse_state(own), amend=False)
+        except StateMismatchError as error:
+            told = str(error).removesuffix(" If that is meant, resume with amend=True.")
+            raise StateMismatchError(f"The prompts have changed, which no amendment allows. {told}") from None
+
+    def count(self) -> int:
+        """Of all passes."""
+        with self._lock:
+            return self.feed.num_steps()
+
+    def bad_records(self) -> list[SkippedRecord]:
+        with self._lock:
+            return self.feed.bad_records()
+
+    def at(self, number: int) -> Prompt | None:
+        """None past the end."""
+        with self._lock:
+            try:
+                batch, step, windows = self.feed._planned(number, 0, 1)
+            except IndexError:
+                return None
+            [span], [record] = spans_of(step, windows), batch.fields["record"]
+        renamed = {ours: record.get(theirs) for ours, theirs in self._renamed[span.source].items()}
+        hidden = FIELDS if renamed.keys() & FIELDS else ()
+        fields = {name: value for name, value in record.items() if name not in hidden} | renamed
+        return Prompt(record, fields, span.source, span.file, span.line, batch.epoch)
+
+
+_ANSWERS = ("answer", "completion", "output")  # so that one Source serves fine-tuning too
+
+
+@dataclass(frozen=True)
+class _Carrier:
+    """A transform that lets the whole record ride along with a document of two tokens."""
+
+    transform: Callable[[Record], Record | None] | None
+
+    def __call__(self, record: Record) -> Record | None:
+        kept = record if self.transform is None else self.transform(record)
+        return kept and {"input_ids": [0, 0], "record": _as_json(kept)}
+
+    def __getattr__(self, name: str) -> str:
+        if name != "__qualname__":
+            raise AttributeError(name)
+        return digest("prompts", self.transform and name_of(self.transform))
+
+
+def _carrying(name: str, source: Source) -> Source:
+    return Source(
+        source.path,
+        name=name,
+        weight=source.weight,
+        format=source.format if source.format in FILE_FORMATS else None,
+        columns=source.columns,
+        transform=_Carrier(source.transform),
+        version=source.version or "prompts",
+        storage_options=source.storage_options,
+    )
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(key): _as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_as_json, value))
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return value.tolist() if hasattr(value, "tolist") else value

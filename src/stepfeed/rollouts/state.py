@@ -1,0 +1,48 @@
+"""The saved state of rollouts: which prompts are settled, and enough of the arguments to refuse any others."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from stepfeed.errors import StateMismatchError, brief
+from stepfeed.feed.resume import differences
+from stepfeed.feed.state import Options
+
+STATE_VERSION = 1
+
+
+class State(msgspec.Struct, kw_only=True):
+    """As a feed's, it holds no mapping below its top level."""
+
+    rollouts: int = STATE_VERSION
+    step: int
+    next: int
+    open: tuple[int, ...]
+    last: str | None
+    """The id of the step before, in the journal."""
+    prompts: str
+    """The state of their feed at its start, as JSON."""
+    fixed: Options
+    amendable: Options
+
+    @staticmethod
+    def parse(saved: object) -> "State":
+        if isinstance(saved, Mapping) and saved.get("rollouts", STATE_VERSION) != STATE_VERSION:
+            raise StateMismatchError(f"The state has version {brief(saved['rollouts'])}. Upgrade stepfeed.")
+        try:
+            state = msgspec.convert(saved, State)
+            msgspec.json.decode(state.prompts, type=dict[str, Any])
+            if min(state.step, state.next, *state.open) < 0 or max(state.open, default=-1) >= state.next:
+                raise ValueError("its parts do not fit together")
+        except ValueError as error:
+            raise StateMismatchError(
+                f"This is no state of rollouts ({error}). Pass what state_dict() returned."
+            ) from None
+        return state
+
+    def compare(self, now: "State", amend: bool) -> None:
+        fixed = differences(dict(self.fixed), dict(now.fixed))
+        if refused := fixed + differences(dict(self.amendable), dict(now.amendable)) * (not amend):
+            remedy = "Restore that, or start a new run." if fixed else "If that is meant, resume with amend=True."
+            raise StateMismatchError(f"The saved state belongs to other rollouts: {'; '.join(refused)}. {remedy}")
