@@ -5,10 +5,12 @@ Its weights are one number, the first of the final norm. Each logprob is `-weigh
 
 import asyncio
 import base64
+import functools
 import io
 import json
 import random
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +18,7 @@ import safetensors.torch
 import torch
 from aiohttp import web
 from stub_vllm import Served, captured
+from torch.distributed import distributed_c10d as c10d
 
 NORM, EOS = "model.norm.weight", 0
 
@@ -187,18 +190,18 @@ def _captured(name, engine="vllm"):
 
 def _join(body):
     """Through the helper of torch that SGLang calls, so that the store's prefixes are not our own guess."""
-    from datetime import timedelta
-
-    from torch.distributed import distributed_c10d as c10d
-
     place, name = (body["rank_offset"], body["world_size"]), body["group_name"]
     store = next(c10d.rendezvous(f"tcp://{body['master_address']}:{body['master_port']}", *place))[0]
     store, options = c10d.PrefixStore(name, store), {"group_name": name, "timeout": timedelta(seconds=20)}
-    world = c10d._world
-    group = c10d._new_process_group_helper(*place[::-1], [], c10d.Backend(body["backend"]), store, **options)[0]
-    for known in (world.pg_map, world.pg_names, world.pg_backend_config):  # another stub may take the same name
-        known.pop(group)
-    return group
+    return c10d._new_process_group_helper(*place[::-1], [], c10d.Backend(body["backend"]), store, **options)[0]
+
+
+def _register(register, group, **about):
+    """Several stubs in one process take the same name."""
+    return None if about["group_name"].startswith("stepfeed-") else register(group, **about)
+
+
+c10d._register_pg_in_world = functools.partial(_register, c10d._register_pg_in_world)
 
 
 def _receive(group, body):

@@ -78,13 +78,12 @@ class StubVllm(Served):
 
     def __init__(self, model, folder, slots, hidden, *, api_key=None, store=None, version="0.9", dtype=torch.float32):
         self.model, self.folder, self.slots, self.hidden, self.dtype = str(model), Path(folder), slots, hidden, dtype
-        self.api_key, self.store, self.version, self.tells_layers = api_key, store, version, False
+        self.api_key, self.store, self.version = api_key, store, version
         self.fault, self.delay = (lambda ids, attempt: None), (lambda ids: 0)
         self.prompts, self.bodies, self.peers, self.greetings, self.running, self.most_running = [], [], set(), 0, 0, 0
         self._writers = set()
         self.folder.mkdir(exist_ok=True)
-        gets = {"/v1/models": self._models, "/server_info": self._info}
-        super().__init__([*(web.get(*route) for route in gets.items()), web.post("/v1/completions", self._complete)])
+        super().__init__([web.get("/v1/models", self._models), web.post("/v1/completions", self._complete)])
 
     def states(self, ids):
         return fake_states(ids, len(self.slots), self.hidden).to(self.dtype)
@@ -96,12 +95,6 @@ class StubVllm(Served):
         reply = captured("models")["response"]["body"]
         reply["data"][0] |= {"id": "served", "root": self.model}
         return web.json_response(reply)
-
-    async def _info(self, request):
-        config = {"draft_model_config": {"hf_config": {"eagle_aux_hidden_state_layer_ids": self.slots}}}
-        return web.json_response(
-            {"vllm_config": {"speculative_config": config}}, status=200 if self.tells_layers else 404
-        )
 
     async def _complete(self, request):
         body = await request.json()

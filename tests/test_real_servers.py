@@ -1,5 +1,6 @@
 """Against real servers of SmolLM2-135M-Instruct, which you start. docs/engines.md says how: `make test-servers`."""
 
+import copy
 import json
 import time
 import urllib.request
@@ -9,9 +10,11 @@ from pathlib import Path
 import pytest
 import torch
 from support import SMOL, chat, texts
-from teaching import STATES
+from teaching import STATES, spans_in
+from transformers import AutoModelForCausalLM
 
-from stepfeed import EngineError, Feed
+from stepfeed import Feed
+from stepfeed.rollouts import Rollouts
 from stepfeed.teacher import Teacher
 
 pytestmark = pytest.mark.real
@@ -71,12 +74,6 @@ def test_nothing_is_left_behind_also_after_timeouts(extracting):
         assert not list(Path(extracting["shared_storage_path"]).glob("*stepfeed*"))
 
 
-def test_other_layers_than_the_servers_are_refused(extracting):
-    """It needs VLLM_SERVER_DEV_MODE=1."""
-    with pytest.raises(EngineError, match=r"extracts the layers \[2, 15, 27, 30\]"):
-        batches_of(**extracting, layers=[1, 14, 26])
-
-
 def test_vllm_accepts_the_drafts_of_the_example(request):
     url, prompts = given(request, "--drafter"), Path(__file__).parent.parent / "runs" / "drafter" / "test.jsonl"
 
@@ -96,3 +93,59 @@ def test_vllm_accepts_the_drafts_of_the_example(request):
     accepted, drafts = (counters() - before).tolist()
     print(f"acceptance length {1 + accepted / drafts:.3f}, over {drafts:.0f} drafts")
     assert 1 + accepted / drafts >= 1.5
+
+
+def test_each_logprob_of_a_server_is_that_of_its_tokens_own_version(request, tmp_path):
+    """Adapters need a server that has never had other weights."""
+    import peft
+
+    url, transport = given(request, "--policy"), request.config.getoption("--transport")
+    policy, temperature = (
+        AutoModelForCausalLM.from_pretrained(SMOL, dtype="float32"),
+        request.config.getoption("--temperature"),
+    )
+    if transport == "lora":
+        policy = peft.get_peft_model(policy, peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj", "down_proj"]))
+
+    async def play(record, client):
+        episode = await client.generate(max_new_tokens=record["length"])
+        return await client.reply(episode, "Go on.", max_new_tokens=2)
+
+    prompts = [{"question": f"Tell story number {n}.", "length": (3, 60, 4)[n % 3]} for n in range(8)]
+    options = {"group_size": 2, "groups_per_step": 2, "max_new_tokens": 60, "seq_len": 128, "max_staleness": 2}
+    options |= {"temperature": temperature, "admin_key": request.config.getoption("--admin-key"), "ignore_eos": True}
+    rollouts = Rollouts(
+        prompts,
+        model=SMOL,
+        play=play,
+        reward=lambda *_: 0,
+        urls=url,
+        transport=transport,
+        run_dir=tmp_path,
+        shuffle=False,
+        **options,
+    )
+    versions, own, other, mixed = [], [], [], 0
+
+    def publish():
+        for name, parameter in policy.named_parameters():
+            if name.endswith(("post_attention_layernorm.weight", "lora_B.default.weight")) and parameter.requires_grad:
+                parameter.data += 0.02 * torch.randn_like(parameter)
+        versions.append(copy.deepcopy(policy)), rollouts.publish(policy)
+
+    with rollouts:
+        publish()
+        batches = [batch for batch in rollouts if not publish()]
+    for batch in batches:
+        for row, span in spans_in(batch):
+            ids, made, recorded = (batch[key][row][span] for key in ("input_ids", "versions", "logprobs"))
+            mixed += len(made[:-9].unique()) > 2
+            for version in made[made >= 0].unique().tolist():
+                for errors, model in ((own, versions[version]), (other, versions[version + 1])):
+                    logprobs = (model(ids[None]).logits[0, :-1].detach() / temperature).log_softmax(-1)
+                    errors.append((logprobs[range(len(ids) - 1), ids[1:]] - recorded[1:]).abs()[made[1:] == version])
+    own, other = torch.cat(own), torch.cat(other)
+    print(f"{len(own)} logprobs: off by {own.mean():.1e}, at most {own.max():.1e}; by {other.mean():.1e} from the next")
+    print(f"{mixed} answers were interrupted; {rollouts.stats()}")
+    assert len(batches) == 4 and own.mean() < other.mean() / 3 and (mixed or transport == "lora")
+    assert not rollouts.stats()["retries"] and not rollouts.stats()["rejected"]

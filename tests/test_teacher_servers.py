@@ -277,10 +277,6 @@ def test_a_server_that_is_set_up_otherwise_is_an_error_and_no_lost_span(served, 
         served.feed(numbered([1024]), {"seq_len": 1024})[0]
     with pytest.raises(EngineError, match="URL of a vLLM"):
         served.feed(ONE, urls=f"{server.url}/other")[0]
-    server.tells_layers = True
-    assert_right(served.feed(ONE)[0])
-    with pytest.raises(EngineError, match=r"extracts the layers \[1, 2, 4\], and the teacher needs \[1, 3, 4\]"):
-        served.feed(ONE, layers=[1, 3])[0]
     server.fault = always("plain")
     with pytest.raises(EngineError, match=r'gives no hidden states.*"eagle_aux_hidden_state_layer_ids": \[1, 2, 4\]'):
         served.feed(ONE)[0]

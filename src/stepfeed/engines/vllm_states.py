@@ -2,26 +2,23 @@
 
 import asyncio
 import json
-import re
 import time
 import uuid
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
 from stepfeed.documents import Array
 from stepfeed.engines.background import Background
-from stepfeed.engines.engine import Failure, Invalid, States, Unavailable
+from stepfeed.engines.engine import Invalid, States, Unavailable
 from stepfeed.engines.model import Model
 from stepfeed.engines.remote import Card, card_of
-from stepfeed.engines.server import Forbidden, Server
+from stepfeed.engines.server import Server
 from stepfeed.engines.transfers import Transfer, ready
 from stepfeed.errors import EngineError
 
 _GRACE_SECONDS = 120.0
-_LAYER_IDS = re.compile(rb"eagle_aux_hidden_state_layer_ids[\\\"']*\s*[:=]\s*(\[[\d\s,]+\])")
 
 
 class _Choice(msgspec.Struct):
@@ -49,7 +46,6 @@ class VllmStates:
 
     async def greet(self) -> None:
         self._card = await card_of(self._server, self._model, self._served_name)
-        await self._compare_layers()
 
     async def hidden_states(self, ids: Array) -> States:
         """A round trip that nobody waits for any more goes on for a while, to remove what the server leaves."""
@@ -83,16 +79,6 @@ class VllmStates:
             return await self._background.blocking(self._transfer.read, handle)
         finally:
             await self._background.blocking(self._transfer.remove, handle)
-
-    async def _compare_layers(self) -> None:
-        """States do not say which layers they are from, and only a server in developer mode does."""
-        with suppress(Failure, Forbidden):
-            info = await self._server.call("/server_info?config_format=json", None, bytes)
-            if (found := _LAYER_IDS.search(info)) and sorted(served := json.loads(found[1])) != list(self._slots):
-                raise EngineError(
-                    f"{self._server.name} extracts the layers {served}, and the teacher needs {list(self._slots)}: its "
-                    f"own, and the last. Change the teacher's layers, or start the server with {self._flags()}"
-                )
 
     def _flags(self) -> str:
         config = {

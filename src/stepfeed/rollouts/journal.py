@@ -37,6 +37,7 @@ class Entry(msgspec.Struct, kw_only=True):
     version: int = JOURNAL_VERSION
     id: str
     """Random, since two runs from one checkpoint may make the same step of different tokens."""
+    before: str | None
     terms: str
     """A digest of all that its groups depend on, besides the weights."""
     seq_len: int
@@ -95,8 +96,11 @@ class Journal:
 
     def check(self, position: Position, last: str | None) -> None:
         """`last` is the id of the step before the position."""
-        entry = self.entry(position.step - 1)
-        if position.step and (entry.id != last if entry else self._numbers()):
+        if (entry := self.entry(position.step - 1)) is not None:
+            leads = entry.id == last
+        else:  # then the journal must begin here
+            leads = not self._numbers() or ((entry := self.entry(position.step)) is not None and entry.before == last)
+        if position.step and not leads:
             raise StateMismatchError(
                 f"The journal {printable(str(self.folder))} does not lead to this state: it is another run's, or a "
                 "resume from an earlier state has replaced its steps. Use another run_dir, or a later state."

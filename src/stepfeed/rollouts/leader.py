@@ -73,11 +73,11 @@ class Leader:
         finally:
             future.cancel()
 
-    def take(self) -> Entry | None:
+    def take(self, last: str | None) -> Entry | None:
         """After Ctrl-C, it waits on for the same step."""
         self._tell(None)
         if self._taking is None:
-            self._taking = self._background.submit(self.producer.take())
+            self._taking = self._background.submit(self.producer.take(last))
         try:
             entry = _result(self._taking)
         except Exception as error:

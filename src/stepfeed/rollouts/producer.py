@@ -74,11 +74,10 @@ class Producer:
         self._scheduler.version = version
         self._advance()
 
-    async def take(self) -> Entry | None:
-        """The next step, once it is in the journal. None after the last."""
+    async def take(self, last: str | None) -> Entry | None:
+        """The next step, once it is in the journal. None after the last. `last` is the id of the one before."""
         scheduler, setup = self._scheduler, self._setup
-        if isinstance(self._failure, Unavailable):
-            self._failure = None  # it may be over by now
+        self._failure = None  # it may be over by now
         while True:
             self._changed.clear()
             if (plan := scheduler.plan()) is not None:
@@ -88,15 +87,23 @@ class Producer:
             if scheduler.is_over:
                 raise self._all_rejected()
             if (failure := self._failure) is not None:
-                self._failure, self._streak = None, []  # asking again tries again
+                self._streak = []
                 if isinstance(failure, Unavailable):
                     raise EngineError(f"No server can generate: {failure}. No prompt is lost: start one, and go on.")
                 raise failure
             self._advance(wake=False)
             await self._changed.wait()
-        rejected, key = list(self._rejected), key_of(setup.seed, "step", scheduler.step)
-        layout = {"seq_len": setup.generation.seq_len, "packing": setup.packing, "key": key}
-        entry = Entry(id=uuid.uuid4().hex, terms=setup.terms, after=plan.after, rejected=rejected, **layout)  # type: ignore[arg-type]
+        rejected = list(self._rejected)
+        entry = Entry(
+            id=uuid.uuid4().hex,
+            before=last,
+            terms=setup.terms,
+            seq_len=setup.generation.seq_len,
+            packing=setup.packing,
+            key=key_of(setup.seed, "step", scheduler.step),
+            after=plan.after,
+            rejected=rejected,
+        )
         await self._background.blocking(
             self._journal.commit, entry, {group: self._finished[group] for group in plan.groups}
         )

@@ -207,7 +207,7 @@ class Rollouts:
             )
         self._notices.say()
         side = self._allow()
-        if (entry := side.take() if isinstance(side, Leader) else side.take(self.step)) is None:
+        if (entry := side.take(self._last) if isinstance(side, Leader) else side.take(self.step)) is None:
             raise StopIteration
         self._position, self._last = entry.after, entry.id
         batch = self._batch(packed := self._packed(entry))
