@@ -47,7 +47,7 @@ class StubPolicy(Served):
 
     def reset(self):
         """As after a restart."""
-        self.weights, self.label, self.adapters = 1.0, "default", {}
+        self.weights, self.label, self.adapters, self.renamed = 1.0, "default", {}, None
         self._going, self._pausing = asyncio.Event(), asyncio.Event()
         self._going.set()
 
@@ -77,7 +77,7 @@ class StubPolicy(Served):
     async def _control(self, path, body):
         match path:
             case "/v1/models":
-                return {"data": [{"id": self.model, "owned_by": self.kind, "max_model_len": 4096}]}
+                return {"data": [{"id": self.renamed or self.model, "owned_by": self.kind, "max_model_len": 4096}]}
             case "/weight_info" | "/model_info" | "/server_info" | "/health":
                 return {"weight_version": self.label, "tp_size": 1}
             case "/pause" | "/pause_generation":
@@ -93,6 +93,7 @@ class StubPolicy(Served):
                     k: v for file in folder.glob("*.safetensors") for k, v in safetensors.torch.load_file(file).items()
                 }
                 self.weights, self.label = float(self.received[NORM][0]), body.get("weight_version", self.label)
+                self.renamed = body.get("model_path")
             case "/update_weight_version":
                 self.label = body["new_version"]
             case "/v1/load_lora_adapter" | "/load_lora_adapter":
@@ -103,7 +104,9 @@ class StubPolicy(Served):
             case "/init_weights_update_group":
                 self._groups[body["group_name"]] = await asyncio.to_thread(_join, body)
             case "/update_weights_from_distributed":
-                assert self.paused and self.calls.count("/begin_weight_update") > self.calls.count("/end_weight_update")
+                assert self.paused and [call for call in self.calls if call.endswith("_weight_update")][-1].startswith(
+                    "/begin"
+                )
                 self.buckets.append(bucket := await asyncio.to_thread(_receive, self._groups[body["group_name"]], body))
                 self.received |= bucket
                 self.weights = float(self.received[NORM][0]) if NORM in bucket else self.weights

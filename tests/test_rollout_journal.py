@@ -4,6 +4,7 @@ import json
 import os
 import random
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -111,6 +112,14 @@ def test_a_straggler_is_waited_for_or_begun_anew_but_never_stale_or_lost(arena, 
     assert [batch.step for batch in batches if 0 in batch.fields["group"]] in (
         [[1]] if stragglers == "wait" else [[2], [3]]
     )
+
+
+def test_a_step_whose_handing_out_is_interrupted_is_handed_out_next(arena, monkeypatch):
+    rollouts = arena.rollouts(arena.server(), max_staleness=1)
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(torch, "as_tensor", lambda array: signal.raise_signal(signal.SIGINT))
+        next(rollouts)
+    assert rollouts.state_dict()["step"] == 0 and [next(rollouts).step, next(rollouts).step] == [0, 1]
 
 
 def test_admission_stops_at_the_staleness_bound_and_the_concurrency(arena):
@@ -336,6 +345,10 @@ def test_other_ranks_hear_of_the_end_of_an_error_and_of_closing(arena):
     for rollouts, message in ((leader, "^No server"), (follower, "On rank 0: No server")):
         with pytest.raises(EngineError, match=message):
             next(rollouts)
-    server.start(), next(leader), leader.close(), next(follower), follower.publish(arena.policy)
+    with ThreadPoolExecutor(1) as thread:
+        again = thread.submit(next, follower)
+        time.sleep(0.3), server.start()
+        assert next(leader).step == again.result(60).step == 0
+    leader.close(), follower.publish(arena.policy)
     with pytest.raises(EngineError, match="Rank 0 closed"):
         next(follower)

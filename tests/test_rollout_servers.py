@@ -289,6 +289,21 @@ def test_after_a_failed_update_servers_go_on_with_the_weights_before(arena, kind
     assert_versions_true(batches, 1)
 
 
+@quietly
+@pytest.mark.parametrize("path", ["/update_weight_version", "/resume"])
+def test_after_a_failed_first_update_nothing_is_generated_until_one_succeeds(arena, path):
+    rollouts = arena.rollouts(server := arena.server(), max_staleness=1, retries=1)
+    batches = [next(rollouts), next(rollouts)]
+    server.failing[path] = 500
+    with pytest.raises(EngineError, match="No server took"):
+        arena.publish(rollouts)
+    server.failing = {}
+    with pytest.raises(EngineError, match="unknown weights"):
+        rollouts.evaluate(numbered_prompts(1))
+    arena.publish(rollouts)
+    assert_versions_true(batches + arena.run(rollouts, 2), 1)
+
+
 def test_a_published_folder_is_a_checkpoint_and_a_broken_one_is_never_sent(arena):
     class Cutting(Disk):
         def stage(self, weights):
@@ -351,7 +366,9 @@ def test_adapters_are_versioned_the_last_few_are_kept_and_only_unloading_may_fai
     with pytest.raises(ConfigError, match="needs a peft model"):
         rollouts.publish(AutoModelForCausalLM.from_pretrained(arena.model))
     rollouts.close()
-    assert sorted(name[:2] for name in server.adapters) == ["v3", "v4"] and Lora(keep=1).keep == 1
+    assert sorted(name[:2] for name in server.adapters) == ["v3", "v4"]
+    with pytest.raises(ConfigError, match="may need 3 adapters"):
+        arena.rollouts(server, transport=Lora(keep=2), max_staleness=2)
 
 
 def test_a_broadcast_goes_in_bounded_buckets_and_survives_a_failure(arena):

@@ -2,12 +2,14 @@
 
 import inspect
 import random
+import re
 import threading
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -63,7 +65,7 @@ class Cohort:
         inputs = {"attention_mask": self._mask, "position_ids": positions, **self._last_only}
         with _routing(self._model, any(job.request.experts_from is not None for job in self.jobs)) as routed:
             logits = continued(self._model, self._unread, self._cache, **inputs)[self._rows, -1].float()
-        experts = torch.stack(routed, 1).view(*self._unread.shape, len(routed), -1).cpu().numpy() if routed else None
+        experts = _by_layer(routed, self._model).unflatten(0, self._unread.shape).numpy() if routed else None  # type: ignore[no-untyped-call]
         going = []
         for job, row, (token, logprob) in zip(self.jobs, self._rows, _sample(logits, self.jobs), strict=True):
             if experts is not None:
@@ -118,16 +120,22 @@ def _weights(logits: torch.Tensor, job: Job) -> torch.Tensor:
 
 
 @contextmanager
-def _routing(model: Any, wanted: bool) -> Iterator[list[torch.Tensor]]:
+def _routing(model: Any, wanted: bool) -> Iterator[dict[int, torch.Tensor]]:
     """Collects each layer's `[tokens, top-k]`, which transformers hands its `experts` as their second argument."""
-    routed, thread = list[torch.Tensor](), threading.get_ident()
+    routed, thread = dict[int, torch.Tensor](), threading.get_ident()
 
-    def note(module: Any, arguments: tuple[Any, ...]) -> None:
+    def note(layer: int, module: Any, arguments: tuple[Any, ...]) -> None:
         if threading.get_ident() == thread and len(arguments) > 1 and not arguments[1].is_floating_point():
-            routed.append(arguments[1].flatten(0, -2))
+            routed[layer] = arguments[1].flatten(0, -2).cpu()
 
     with ExitStack() as hooks:
         for name, module in model.named_modules() if wanted else ():
-            if name.endswith(".experts"):
-                hooks.enter_context(module.register_forward_pre_hook(note))
+            if found := re.search(r"\.(\d+)\.(\D*\.)?experts$", name):
+                hooks.enter_context(module.register_forward_pre_hook(partial(note, int(found[1]))))
         yield routed
+
+
+def _by_layer(routed: dict[int, torch.Tensor], model: Any) -> torch.Tensor:
+    """A dense layer has zeros, as it does from a server."""
+    layers, dense = range(model.config.get_text_config().num_hidden_layers), torch.zeros_like(routed[min(routed)])
+    return torch.stack([routed.get(layer, dense) for layer in layers], 1)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from typing import Any
@@ -14,6 +15,8 @@ from stepfeed.engines.model import Model
 from stepfeed.engines.server import Forbidden, NotFound, Server
 from stepfeed.errors import EngineError, brief, printable
 
+_PUBLISHED = re.compile(r"/weights/v\d+-[0-9a-f]{8}$")  # SGLang takes the name of the folder that it last loaded
+_CONTROL_SECONDS = 900.0
 _NOISE = 0.1  # between two runs of one prompt in bfloat16
 
 
@@ -36,7 +39,7 @@ async def card_of(server: Server, model: Model, served_name: str | None) -> Card
         raise EngineError(f"{failure}. Check that this is the URL of a vLLM or SGLang server.") from None
     for card in cards:
         names = [name for given in (card.id, card.root) if given for name in (given, os.path.abspath(given))]
-        if model.name in names if served_name is None else card.id == served_name:
+        if _PUBLISHED.search(card.id) or (model.name in names if served_name is None else card.id == served_name):
             return card
     raise EngineError(
         f"{server.name} serves {brief([card.id for card in cards], 200)}, not "
@@ -52,13 +55,15 @@ class Remote(ABC):
     _advice: str
     """How to get logprobs that include the temperature."""
     _label_path: str
+    _adapters: str
+    """Where the paths for them begin."""
 
     def __init__(self, server: Server, card: Card, model: Model) -> None:
         self._server, self._card, self._model, self.name = server, card, model, server.name
 
     async def post(self, path: str, body: object = None) -> Any:
         """A control call, with the admin key. Gives the reply's JSON, or else its text."""
-        data = await self._server.call(path, {} if body is None else body, bytes, admin=True)
+        data = await self._server.call(path, {} if body is None else body, bytes, _CONTROL_SECONDS, admin=True)
         try:
             reply = msgspec.json.decode(data)
         except ValueError:
@@ -66,6 +71,17 @@ class Remote(ABC):
         if isinstance(reply, dict) and reply.get("success") is False:
             raise Refused(f"{self.name}{path} failed: {brief(reply.get('message') or reply.get('error_message'), 300)}")
         return reply
+
+    async def load_adapter(self, folder: str, name: str) -> None:
+        """Not with vLLM's `load_inplace`, which makes it read the folder again at every token."""
+        try:
+            await self.post(f"{self._adapters}/load_lora_adapter", {"lora_name": name, "lora_path": folder})
+        except Refused as failure:
+            if "already" not in str(failure):  # after an outage that it lived through; a name is never used twice
+                raise
+
+    async def unload_adapter(self, name: str) -> None:
+        await self.post(f"{self._adapters}/unload_lora_adapter", {"lora_name": name})
 
     async def label(self) -> str | None:
         with suppress(NotFound, Forbidden, Refused):
@@ -107,12 +123,6 @@ class Remote(ABC):
     @abstractmethod
     async def load_folder(self, folder: str, label: str) -> None:
         """Load a checkpoint while paused, forget the old weights' prefixes, and take the label."""
-
-    @abstractmethod
-    async def load_adapter(self, folder: str, name: str) -> None: ...
-
-    @abstractmethod
-    async def unload_adapter(self, name: str) -> None: ...
 
     @abstractmethod
     async def _best_logprob(self, sampling: Sampling) -> float:

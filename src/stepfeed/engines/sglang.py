@@ -37,7 +37,7 @@ class _Reply(msgspec.Struct):
 
 
 class Sglang(Remote):
-    kind, _label_path = "sglang", "/model_info"
+    kind, _label_path, _adapters = "sglang", "/model_info", ""
     _advice = "Start it without SGLANG_RETURN_ORIGINAL_LOGPROB"
 
     async def generate(self, request: Request, adapter: str | None) -> Segment:
@@ -64,16 +64,6 @@ class Sglang(Remote):
 
     async def load_folder(self, folder: str, label: str) -> None:
         await self.post("/update_weights_from_disk", {"model_path": folder, "weight_version": label})
-
-    async def load_adapter(self, folder: str, name: str) -> None:
-        try:
-            await self.post("/load_lora_adapter", {"lora_name": name, "lora_path": folder})
-        except Refused as failure:
-            if "already" not in str(failure):  # after an outage that it lived through; a name is never used twice
-                raise
-
-    async def unload_adapter(self, name: str) -> None:
-        await self.post("/unload_lora_adapter", {"lora_name": name})
 
     async def workers(self) -> int:
         """The processes that receive a broadcast."""

@@ -58,7 +58,7 @@ class _Reply(msgspec.Struct):
 
 
 class Vllm(Remote):
-    kind, _label_path = "vllm", "/weight_info"
+    kind, _label_path, _adapters = "vllm", "/weight_info", "/v1"
     _advice = "Start it with --logprobs-mode processed_logprobs"
     _path = _TOKENS
     """It says which weights made each token, and is off in some versions unless asked for."""
@@ -94,12 +94,6 @@ class Vllm(Remote):
         await self.post("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": folder}})
         await self.post("/reset_prefix_cache")
         await self.post("/update_weight_version", {"new_version": label})
-
-    async def load_adapter(self, folder: str, name: str) -> None:
-        await self.post("/v1/load_lora_adapter", {"lora_name": name, "lora_path": folder, "load_inplace": True})
-
-    async def unload_adapter(self, name: str) -> None:
-        await self.post("/v1/unload_lora_adapter", {"lora_name": name})
 
     async def _ask(self, request: Request, model: str) -> _Reply:
         sampling = _sampling(request)

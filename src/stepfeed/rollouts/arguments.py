@@ -81,8 +81,10 @@ def transport(given: object, embedded: bool, max_staleness: int) -> Transport:
         if isinstance(given, Transport)
         else _TRANSPORTS[check_choice("transport", given or "disk", _TRANSPORTS)]()
     )
-    if isinstance(made, Lora) and not made.keep:
-        made.keep = max_staleness + 2
+    if isinstance(made, Lora):
+        made.keep = max_staleness + 2 if made.keep < 0 else made.keep
+        if 0 < made.keep <= max_staleness:
+            raise ConfigError(f"Running requests may need {max_staleness + 1} adapters. Raise the transport's keep.")
     return made
 
 

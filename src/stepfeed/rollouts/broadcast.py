@@ -44,6 +44,8 @@ class Broadcast(Transport):
         if others := [server.name for server in servers if server.kind != "sglang"]:
             raise EngineError(f"{others[0]} is vLLM, whose own NCCL transport is not supported. Use disk or lora.")
         try:
+            if not self._name:  # a killed run may have left one open
+                servers.each(lambda server: _quietly(server, "/end_weight_update", {}))
             servers.each(lambda server: server.post("/begin_weight_update"))
             for bucket in weights.buckets(self._bucket_bytes, self._dtype):
                 if self._members != list(servers):

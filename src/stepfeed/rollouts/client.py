@@ -32,6 +32,7 @@ class Generation(NamedTuple):
     max_new_tokens: int
     seq_len: int
     routed_experts: bool
+    vocabulary: int
 
 
 class Client:
@@ -50,6 +51,8 @@ class Client:
             raise Rejected("bad_record", bad.reason) from None
         if (size := len(opening.ids)) >= self._shared.seq_len:
             raise Rejected("too_long", f"the prompt has {size} tokens, and seq_len is {self._shared.seq_len}")
+        if (highest := max(opening.ids)) >= self._shared.vocabulary:
+            raise Rejected("bad_record", f"the prompt has the token id {highest}, which the model does not have")
         episode = Episode(list(opening.ids), [0.0] * size, [NOT_GENERATED] * size, list(opening.messages), opening)
         return await self._answer(episode, max_new_tokens)
 

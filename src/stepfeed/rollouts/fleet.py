@@ -42,7 +42,7 @@ class Replica:
         self.engine: Generator | None = None
         self.label: str | None = _UNKNOWN
         """That of the weights that it is known to hold. None for those that it started with."""
-        self.was_tried = False
+        self.was_tried = self.was_updated = False
         self.requests: set[asyncio.Task[Segment]] = set()
 
     async def greet(self) -> None:
@@ -100,15 +100,16 @@ class Fleet:
             version = self.version
             try:
                 return await self._segment(replica, request), version, replica
-            except Unavailable:
-                replies.append(self._replies)
+            except Unavailable as failure:
+                failures.append((failure, self._replies))
                 raise
 
-        replies: list[int] = []
+        failures: list[tuple[Unavailable, int]] = []
         try:
             return await self._pool.run(attempt, home)
         except Unavailable as outage:
-            if len(replies) > 1 and replies[-1] > replies[-2]:  # others were served meanwhile, so it is this request
+            # If the server is up, and has served others between the last tries, the fault is this request's.
+            if len(failures) > 2 and outage is failures[-1][0] and failures[-1][1] > failures[-2][1] > failures[-3][1]:
                 raise Refused(str(outage)) from None
             raise
 
@@ -170,13 +171,15 @@ class Fleet:
         with suppress(StepfeedError):  # a killed run may have left it paused
             if not self._paused:
                 await _quickly(engine.name, engine.resume())
-        await engine.check_logprobs(self._sampling)
+        await _quickly(engine.name, engine.check_logprobs(self._sampling), 5)
         return engine
 
     async def _join(self, replica: Replica) -> None:
         engine = replica.engine or await self._connect(replica)
         async with self._changing:
             held, adapts = await _quickly(engine.name, engine.label()), self._transport.adapter_only
+            if replica.was_updated and self._label is None:
+                raise EngineError(f"A failed update has left {engine.name} with unknown weights. Publish again.")
             if held is not None and (adapts or self._label is None):
                 remedy = "Start it anew" if adapts else "Call publish(policy) before the first batch, or start it anew"
                 raise EngineError(f"{engine.name} holds the weights {brief(held)}, of an earlier run. {remedy}.")
@@ -209,18 +212,16 @@ class Fleet:
                     await servers.on_each(lambda engine: _quickly(engine.name, engine.pause()))
                     await self._drain(list(taking.values()))
                     for replica in taking.values():
-                        replica.label = _UNKNOWN
+                        replica.label, replica.was_updated = _UNKNOWN, True
                 paused.set_result(servers)
                 succeeded = await asyncio.shield(asyncio.wrap_future(sent))
             finally:
-                failures = await asyncio.gather(
-                    *(_quickly(engine.name, engine.resume()) for engine in taking if pauses), return_exceptions=True
-                )
-                stuck = [engine for engine, failure in zip(taking, failures, strict=False) if failure is not None]
+                if pauses:
+                    await self._resume(list(taking), servers)
                 if succeeded and servers:
                     self.version, self._label = version, label
                 for engine, replica in taking.items():
-                    if engine not in servers or engine in stuck:
+                    if engine not in servers:
                         replica.engine = None
                     elif succeeded:
                         replica.label = label
@@ -231,6 +232,14 @@ class Fleet:
                 "missed_updates", f"A server missed an update, and gets no work until it has it: {outage}."
             )
         return servers
+
+    @staticmethod
+    async def _resume(engines: Sequence[Generator], servers: Servers) -> None:
+        """Also those that have dropped out. One that stays paused drops out."""
+        resuming = (_quickly(engine.name, engine.resume()) for engine in engines)
+        for engine, failure in zip(engines, await asyncio.gather(*resuming, return_exceptions=True), strict=True):
+            if failure is not None and engine in servers:
+                servers.drop(engine, Unavailable(str(failure)))
 
     async def _connect_all(self, replicas: Sequence[Replica]) -> list[Unavailable]:
         async def connect(replica: Replica) -> None:
@@ -274,8 +283,8 @@ class Fleet:
         self._notices.add("retries", f"A request is made again, as {failure}.")
 
 
-async def _quickly(name: str, call: Awaitable[T]) -> T:
+async def _quickly(name: str, call: Awaitable[T], times: int = 1) -> T:
     try:
-        return await asyncio.wait_for(call, _QUICK_SECONDS)
+        return await asyncio.wait_for(call, times * _QUICK_SECONDS)
     except TimeoutError:
-        raise Unavailable(f"{name} gave no reply within {_QUICK_SECONDS:g} s") from None
+        raise Unavailable(f"{name} gave no reply within {times * _QUICK_SECONDS:g} s") from None

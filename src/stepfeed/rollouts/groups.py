@@ -106,9 +106,9 @@ class Player:
 
 
 def _let_cancel(error: BaseException) -> None:
-    """Unless the cancelling is the user's own, which would leave the group running for ever."""
-    if isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task()) and task.cancelling():
-        raise error
+    """Whatever a function raises while it is being cancelled is no rejection. Its own cancelling is."""
+    if (task := asyncio.current_task()) and task.cancelling():
+        raise asyncio.CancelledError from error
 
 
 def _is_whole(episode: Episode) -> bool:

@@ -1,5 +1,6 @@
 """Rank 0's side of a run, for the trainer's thread: starts the parts, waits for them, and ends them."""
 
+import uuid
 from collections.abc import Coroutine
 from concurrent.futures import CancelledError, Future
 from contextlib import ExitStack
@@ -17,7 +18,6 @@ from stepfeed.rollouts.producer import Producer, Setup
 from stepfeed.rollouts.ranks import Herald
 from stepfeed.rollouts.scheduler import Position
 from stepfeed.rollouts.transports import Transport
-from stepfeed.rollouts.weights import Weights
 
 T = TypeVar("T")
 
@@ -58,7 +58,8 @@ class Leader:
             self.fleet = Fleet(background, transport, sampling, places.model.vocabulary, places.retries, notices)
             self.producer = Producer(setup, background, self.fleet, journal, notices, position, kept)
             background.at_stop(self.fleet.close)
-            flags = flags_for(places.launch, sampling, transport.adapter_only, setup.generation.routed_experts)
+            adapters = transport.adapter_only * (setup.rules.max_staleness + 1)
+            flags = flags_for(places.launch, sampling, adapters, setup.generation.routed_experts)
             for place in places.start(Path(journal.folder.parent, "servers"), flags, servers):
                 self.run(self.fleet.add(place))
         except BaseException as error:
@@ -75,7 +76,6 @@ class Leader:
 
     def take(self, last: str | None) -> Entry | None:
         """After Ctrl-C, it waits on for the same step."""
-        self._tell(None)
         if self._taking is None:
             self._taking = self._background.submit(self.producer.take(last))
         try:
@@ -89,22 +89,15 @@ class Leader:
             self._herald.status.end = self._step
         return entry
 
-    def publish(self, weights: Weights) -> None:
-        try:
-            self.fleet.publish(weights)
-        except Exception as error:
-            self._tell(error)
-            raise
-
     def close(self) -> None:
         self._stack.close()
         if self._herald is not None:
             self._herald.status.closed = True
             self._herald.announce()
 
-    def _tell(self, error: BaseException | None) -> None:
+    def _tell(self, error: BaseException) -> None:
         if self._herald is not None:
-            self._herald.status.error = None if error is None else (self._step, str(error))
+            self._herald.status.error = self._step, uuid.uuid4().hex, str(error)
 
 
 def _result(future: Future[T]) -> T:

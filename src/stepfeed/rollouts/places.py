@@ -72,8 +72,15 @@ class Places(NamedTuple):
         return places
 
 
-def flags_for(launch: Launch | None, sampling: Sampling, adapters: bool, routed_experts: bool) -> list[str]:
-    flags = ["--enable-lora"] * adapters + ["--enable-return-routed-experts"] * routed_experts
-    if launch is not None and launch.backend == "vllm" and sampling.temperature not in (0, 1):
+def flags_for(launch: Launch | None, sampling: Sampling, adapters: int, routed_experts: bool) -> list[str]:
+    """`adapters` is how many can be in use at once. The launch's own flags come later, and so win."""
+    is_vllm, flags = (
+        launch is not None and launch.backend == "vllm",
+        ["--enable-return-routed-experts"] * routed_experts,
+    )
+    if adapters:
+        flags += ["--enable-lora", "--max-lora-rank", "64"]
+        flags += ["--max-loras", str(adapters)] if is_vllm else ["--lora-target-modules", "all"]
+    if is_vllm and sampling.temperature not in (0, 1):
         flags += ["--logprobs-mode", "processed_logprobs"]
     return flags

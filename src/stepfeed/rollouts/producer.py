@@ -149,6 +149,8 @@ class Producer:
             else:
                 await self._play(group, prompt)
         except Exception as failure:  # the trainer's thread raises it
+            if self._playing.get(group) is not asyncio.current_task():  # it was cancelled, and has been begun anew
+                return
             self._scheduler.put_back(group)
             self._failure = self._failure or failure
         del self._playing[group]

@@ -18,6 +18,7 @@ from stepfeed.engines.background import Background
 from stepfeed.errors import EngineError, StorageError, printable
 from stepfeed.rollouts.journal import Entry, Journal
 
+_PROGRAM = uuid.uuid4().hex[:8]
 _POLL_SECONDS, _BEAT_SECONDS = 0.02, 0.25
 _START_SECONDS, _SILENT_SECONDS, _ALONE_SECONDS = 3600.0, 300.0, 3.0
 
@@ -27,8 +28,8 @@ class _Status(msgspec.Struct):
     beat: int = 0
     end: int | None = None
     """The number of steps, once the prompts are used up."""
-    error: tuple[int, str] | None = None
-    """With the step that it came at."""
+    error: tuple[int, str, str] | None = None
+    """The step that it came at, a name for this once, and the message."""
     closed: bool = False
 
 
@@ -37,6 +38,7 @@ class Herald:
 
     def __init__(self, journal: Journal, start: str, background: Background) -> None:
         self._folder, self.status = journal.folder / "ranks", _Status(start)
+        self._greeted = set[str]()
         self._folder.mkdir(exist_ok=True)
         self.announce()
         background.job(self._beat())
@@ -48,7 +50,10 @@ class Herald:
             draft.write_bytes(msgspec.json.encode(self.status))
             draft.replace(self._folder / "status.json")
             for note in self._folder.glob(f"{self.status.start}-*.note"):
-                note.unlink(missing_ok=True)
+                # A second one from the same rank and process is for the next run there.
+                if (writer := note.name.rpartition("-")[0]) not in self._greeted:
+                    note.unlink(missing_ok=True)
+                    self._greeted.add(writer)
 
     async def _beat(self) -> None:
         while True:
@@ -57,9 +62,9 @@ class Herald:
 
 
 class Follower:
-    def __init__(self, journal: Journal, start: str) -> None:
+    def __init__(self, journal: Journal, start: str, rank: int) -> None:
         self._journal, self._start, self._folder = journal, start, journal.folder / "ranks"
-        self._note = self._folder / f"{start}-{uuid.uuid4().hex}.note"
+        self._note = self._folder / f"{start}-{rank}-{_PROGRAM}{os.getpid()}-{uuid.uuid4().hex}.note"
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             self._note.touch()
@@ -67,7 +72,7 @@ class Follower:
             raise StorageError(
                 f"Cannot write to {printable(str(self._folder))} ({error.strerror}). Set run_dir."
             ) from None
-        self._greeted = False
+        self._greeted, self._raised = False, ""
 
     def take(self, step: int) -> Entry | None:
         status, since = self._status(), time.monotonic()
@@ -80,8 +85,9 @@ class Follower:
             if self._greeted and status is not None:
                 if status.end is not None:
                     return None
-                if status.error is not None and status.error[0] == step:
-                    raise EngineError(f"On rank 0: {status.error[1]}")
+                if status.error is not None and status.error[0] == step and status.error[1] != self._raised:
+                    self._raised = status.error[1]
+                    raise EngineError(f"On rank 0: {status.error[2]}")
                 if status.closed:
                     raise EngineError(f"Rank 0 closed its rollouts before step {step}.")
             if time.monotonic() - since > (_SILENT_SECONDS if self._greeted else _START_SECONDS):

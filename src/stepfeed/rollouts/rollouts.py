@@ -149,7 +149,7 @@ class Rollouts:
         if check_flag("routed_experts", routed_experts) and not policy.experts_per_token:
             raise ConfigError(f"routed_experts needs a mixture of experts, and {printable(policy.name)} is none.")
         limits = check_int("max_new_tokens", max_new_tokens, 1), check_int("seq_len", seq_len, 2)
-        generation = Generation(self._tokenizer, prompter, sampling, *limits, routed_experts)
+        generation = Generation(self._tokenizer, prompter, sampling, *limits, routed_experts, policy.vocabulary)
 
         self._fixed = compact({"tokenizer": self._tokenizer.identity})
         own = {name: given[name] for name in arguments.AMENDABLE} | prompter.identity
@@ -166,6 +166,7 @@ class Rollouts:
         self._source_tokens = Counter(dict.fromkeys(named_sources(sources), 0))
         self._position = Position()
         self._last: str | None = None
+        self._taken: Entry | None = None
         self._producer: Producer | None = None
         self._version: int | None = 0
         self._loads, self._reuses = 0, False
@@ -207,12 +208,14 @@ class Rollouts:
             )
         self._notices.say()
         side = self._allow()
-        if (entry := side.take(self._last) if isinstance(side, Leader) else side.take(self.step)) is None:
+        if self._taken is None:  # kept until it is handed out, so that Ctrl-C skips no step
+            self._taken = side.take(self._last) if isinstance(side, Leader) else side.take(self.step)
+        if (entry := self._taken) is None:
             raise StopIteration
-        self._position, self._last = entry.after, entry.id
         batch = self._batch(packed := self._packed(entry))
-        self._count(packed, batch, time.perf_counter() - began)
         self._notices.say()
+        self._count(packed, batch, time.perf_counter() - began)
+        self._position, self._last, self._taken = entry.after, entry.id, None
         return batch
 
     def publish(self, policy: Any) -> None:
@@ -220,7 +223,7 @@ class Rollouts:
         weights = Weights(policy, self.step, f"v{self.step}-{uuid.uuid4().hex[:8]}", self._transport.adapter_only)
         try:
             if isinstance(side := self._started(), Leader):
-                side.publish(weights)
+                side.fleet.publish(weights)
         finally:
             weights.finish()
         self._version = weights.version
@@ -233,7 +236,8 @@ class Rollouts:
             raise ConfigError("A state was loaded, so call publish(policy) before evaluate.")
         if not isinstance(side := self._started(), Leader):
             return []
-        held_out = Prompts(sources, shuffle=False, **self._reading)
+        unweighted = [dataclasses.replace(source, weight=None) for source in named_sources(sources).values()]
+        held_out = Prompts(unweighted, shuffle=False, **self._reading)
         with held_out.feed:
             numbers = itertools.count() if limit is None else range(check_int("limit", limit, 1))
             prompts = [*itertools.takewhile(bool, map(held_out.at, numbers))]
@@ -323,7 +327,7 @@ class Rollouts:
 
     def close(self) -> None:
         """Stop generating, and end the servers that it launched. To go on, load a state and publish."""
-        side, self._side = self._side, None
+        side, self._side, self._taken = self._side, None, None
         if side is not None:
             self._finalizer()
             self._version, self._loads, self._reuses = None if self.step else 0, self._loads + 1, True
@@ -337,9 +341,12 @@ class Rollouts:
 
     def _started(self) -> Leader | Follower:
         if self._side is None:
-            (rank, world_size), start = coordinates(*self._coordinates), f"{self._loads}-{self.step}"
+            (rank, world_size), start = (
+                coordinates(*self._coordinates),
+                f"{self._setup.terms[:8]}-{self._loads}-{self.step}",
+            )
             if rank:
-                self._side = Follower(self._journal, start)
+                self._side = Follower(self._journal, start, rank)
             else:
                 beginning = Beginning(self._position, self._reuses, start if world_size > 1 else None)
                 self._side = Leader(self._setup, self._places, self._transport, self._journal, self._notices, beginning)

@@ -41,13 +41,16 @@ class Servers(Sequence[Any]):
         """As `each`, without waiting."""
         return self._background.submit(self.on_each(work))
 
+    def drop(self, server: Any, outage: Unavailable) -> None:
+        self._engines.remove(server)
+        self.outages.append(outage)
+
     async def on_each(self, work: Callable[[Any], Awaitable[object]]) -> None:
         async def on(engine: Any) -> None:
             try:
                 await work(engine)
             except Unavailable as outage:
-                self._engines.remove(engine)
-                self.outages.append(outage)
+                self.drop(engine, outage)
 
         for result in await asyncio.gather(*map(on, list(self._engines)), return_exceptions=True):
             if isinstance(result, BaseException):
@@ -92,6 +95,7 @@ class _Folders(Transport):
     """Each publish has a folder, named by its label. Servers must see it under the same path."""
 
     keep: int
+    """0 keeps all."""
 
     def __init__(self) -> None:
         self._published: list[str] = []
@@ -99,7 +103,7 @@ class _Folders(Transport):
     def retire(self, label: str, servers: Servers) -> None:
         self._published = [*self._published, label][-self.keep :]
         for folder in self.folder.glob("v*-*"):  # those of failed updates and of killed runs too
-            if folder.name not in self._published:
+            if self.keep and folder.name not in self._published:
                 shutil.rmtree(folder, ignore_errors=True)
 
     def _write(self, label: str, config: Any, shards: Iterable[tuple[str, list[Named]]]) -> dict[str, str]:
@@ -150,7 +154,7 @@ class Disk(_Folders):
 
     def __init__(self, *, keep: int = 1, dtype: str | None = None) -> None:
         super().__init__()
-        self.keep, self._dtype = check_int("keep", keep, 1), torch_dtype(dtype)
+        self.keep, self._dtype = check_int("keep", keep, 0), torch_dtype(dtype)
 
     def stage(self, weights: Weights) -> None:
         buckets = enumerate(weights.buckets(_SHARD_BYTES, self._dtype), 1)
@@ -175,7 +179,7 @@ class Lora(_Folders):
 
     def __init__(self, *, keep: int | None = None) -> None:
         super().__init__()
-        self.keep = 0 if keep is None else check_int("keep", keep, 1)
+        self.keep = -1 if keep is None else check_int("keep", keep, 0)
 
     def stage(self, weights: Weights) -> None:
         config = weights.policy.peft_config[weights.policy.active_adapter]

@@ -29,19 +29,23 @@ class Weights:
         return self._tensors
 
     def buckets(self, size: int, dtype: Any = None) -> Iterator[list[Named]]:
-        """As `tensors`, under the names of the checkpoint, in lists of at most `size` bytes or of one tensor."""
+        """As `tensors`, under the names of the checkpoint, in lists of at most `size` bytes or of one unit."""
         from transformers.core_model_loading import revert_weight_conversion
 
         bucket, used = list[Named](), 0
         # A checkpoint may join some of a module's tensors into one.
-        for _, own in itertools.groupby(self._tensors, lambda named: named[0].rsplit(".", 2)[0]):
-            for name, tensor in revert_weight_conversion(self.model, dict(own)).items():
-                tensor = (tensor.to(dtype) if dtype and tensor.is_floating_point() else tensor).contiguous()
-                if bucket and used + tensor.nbytes > size:
+        for module, own in itertools.groupby(self._tensors, lambda named: named[0].rsplit(".", 2)[0]):
+            converted = revert_weight_conversion(self.model, dict(own)).items()
+            named = [
+                (name, (one.to(dtype) if dtype and one.is_floating_point() else one).contiguous())
+                for name, one in converted
+            ]
+            # SGLang joins some of an attention's projections, and passes over those that do not come together.
+            for unit in [named] if module.endswith("attn") else [[one] for one in named]:
+                if bucket and used + sum(tensor.nbytes for _, tensor in unit) > size:
                     yield bucket
                     bucket, used = [], 0
-                bucket.append((name, tensor))
-                used += tensor.nbytes
+                bucket, used = bucket + unit, used + sum(tensor.nbytes for _, tensor in unit)
         if bucket:
             yield bucket
 

@@ -1,0 +1,106 @@
+"""A simulation of rollouts: stub servers that sleep for each token, and a trainer that sleeps for each step.
+
+All else is real: HTTP, interruptions, checkpoints on disk, the journal and the batches. The corpus is not read.
+"""
+
+import math
+import multiprocessing
+import random
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+from harness import GPT2, Watch, compare, main
+
+sys.path.append(str(Path(__file__).parent.parent / "tests"))
+
+MEDIAN, SIGMA, LONGEST = 100, 1.0, 1024
+TOKEN_SECONDS, MEAN_TOKENS = 0.003, 160
+FIRST = 1000  # an answer counts down to this id, so that a server knows how much of an interrupted one is left
+
+
+def _answer(ids, seed):
+    drawn = min(math.ceil(random.Random(seed).lognormvariate(math.log(MEDIAN), SIGMA)), LONGEST)
+    return [*range(ids[-1] - 1 if ids[-1] > FIRST else FIRST + drawn, FIRST, -1), 0]
+
+
+def _serve(model, count, options, pipe):
+    from stub_policy import StubPolicy
+
+    servers = [StubPolicy(model, "vllm", **options) for _ in range(count)]
+    for server in servers:
+        server.answer = _answer
+    pipe.send([server.url for server in servers])
+    pipe.recv(), pipe.send(sum(server.most_running for server in servers))
+
+
+@contextmanager
+def _run(count, server, **options):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    from stepfeed.rollouts import Rollouts
+
+    sizes = {"hidden_size": 2, "intermediate_size": 2, "num_hidden_layers": 1, "num_attention_heads": 1}
+    policy, model = AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **sizes)), Path("model").absolute()
+    policy.save_pretrained(model)
+    pipe, theirs = multiprocessing.Pipe()
+    (process := multiprocessing.Process(target=_serve, args=(model, count, server, theirs), daemon=True)).start()
+    options |= {"model": model, "tokenizer": GPT2, "urls": pipe.recv(), "run_dir": "run", "epochs": math.inf}
+    prompts = [{"input_ids": [5 + number] * 64} for number in range(900)]
+    with Rollouts(prompts, reward=lambda *_: 0, max_new_tokens=LONGEST + 1, seq_len=2048, **options) as rollouts:
+        yield rollouts, policy, pipe
+    process.kill()
+
+
+def training(slots, staleness, stragglers="wait"):
+    """`of capacity` is the share of the servers' slot time that went into tokens which were trained on."""
+    server, steps, warm = (
+        {"token_seconds": TOKEN_SECONDS, "slots": slots // 2},
+        12 if staleness == 0 else 40,
+        4 * bool(staleness),
+    )
+    with _run(2, server, group_size=8, groups_per_step=8, max_staleness=staleness, stragglers=stragglers) as (
+        rollouts,
+        policy,
+        _,
+    ):
+        rollouts.publish(policy)
+        watch, tokens = Watch(), 0
+        for batch in rollouts:
+            time.sleep(MEAN_TOKENS * TOKEN_SECONDS), rollouts.publish(policy)
+            watch, tokens = (Watch(), 0) if batch.step < warm else (watch, tokens + batch.loss_tokens)
+            if batch.step == warm + steps - 1:
+                break
+        seconds = watch.seconds
+    figures = {"of capacity %": 100 * tokens * TOKEN_SECONDS / (slots * seconds), "mean tokens": tokens / steps / 64}
+    return {"steps/hour": 3600 * steps / seconds, **figures}
+
+
+def staleness(files, scratch):
+    """64 episodes a step of log-normal lengths (mean 160 tokens, 3 ms each), and a trainer step of that mean"""
+    for slots in (24, 32):
+        contenders = {f"{slots} slots, staleness {steps}": (training, slots, steps) for steps in (0, 2)}
+        compare(
+            contenders | {f"{slots} slots, staleness 2, restarting": (training, slots, 2, "restart")}, "steps/hour", 1
+        )
+
+
+def many(requests):
+    options = {"group_size": 8, "groups_per_step": 64, "max_staleness": 1000, "concurrency": requests}
+    with _run(4, {"token_seconds": 0.01}, **options) as (rollouts, _, pipe):
+        for _ in range(3):
+            next(rollouts)
+        watch, used = Watch(), time.process_time()
+        episodes = sum(len(next(rollouts).fields["group"]) for _ in range(12))
+        figures = {"episodes/s": episodes / watch.seconds, "cores": (time.process_time() - used) / watch.seconds}
+        return figures | {"most at once": pipe.send(0) or pipe.recv(), "retries": rollouts.stats()["retries"]}
+
+
+def concurrency(files, scratch):
+    """servers without a limit, 10 ms a token; a group's places are held until its longest episode ends"""
+    compare({f"concurrency={requests}": (many, requests) for requests in (1024, 4096)}, "episodes/s", 1)
+
+
+if __name__ == "__main__":
+    main([staleness, concurrency], globals())
