@@ -123,3 +123,25 @@ def arena(tmp_path, pretrained):
     arena = Arena(tmp_path, pretrained)
     yield arena
     arena.close()
+
+
+@pytest.fixture(scope="session")
+def vlm(tmp_path_factory):
+    """The folder of a tiny model of SmolVLM's kind, with its processor set to tiles of 32 pixels and 4 tokens."""
+    import torch
+    from support import SMOLVLM
+    from training import CONFIG
+    from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
+
+    folder, processor = tmp_path_factory.mktemp("vlm"), AutoProcessor.from_pretrained(SMOLVLM)
+    sizes = {"size": {"longest_edge": 96}, "max_image_size": {"longest_edge": 32}}
+    processor.image_processor = type(processor.image_processor).from_dict(processor.image_processor.to_dict() | sizes)
+    processor.image_seq_len = 4
+    processor.save_pretrained(folder)
+    text = CONFIG | {"hidden_size": 16, "vocab_size": len(processor.tokenizer), "initializer_range": 0.2}
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    parts = {"text_config": text, "vision_config": vision | {"image_size": 32, "patch_size": 8}, "pad_token_id": 2}
+    torch.manual_seed(0)
+    config = AutoConfig.for_model("idefics3", image_token_id=processor.image_token_id, scale_factor=2, **parts)
+    AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    return folder

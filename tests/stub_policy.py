@@ -79,7 +79,7 @@ class StubPolicy(Served):
             case "/v1/models":
                 return {"data": [{"id": self.renamed or self.model, "owned_by": self.kind, "max_model_len": 4096}]}
             case "/weight_info" | "/model_info" | "/server_info" | "/health":
-                return {"weight_version": self.label, "tp_size": 1}
+                return {"weight_version": self.label, "tp_size": 1, "enable_deterministic_inference": True}
             case "/pause" | "/pause_generation":
                 self._going.clear(), self._pausing.set()
             case "/resume" | "/continue_generation":
@@ -121,6 +121,8 @@ class StubPolicy(Served):
         )
         if body.get("logprobs") == 1 or "top_logprobs_num" in body:
             return self._probed(options)
+        urls = body.get("image_data") or [part["url"] for part in body.get("content_parts", ())]
+        ids = self.expand(ids, urls) if urls else ids
         self.requests.append((ids, options, path))
         if self.paused and self.refuses_while_paused:
             return web.json_response({"error": "paused"}, status=503)
@@ -139,7 +141,9 @@ class StubPolicy(Served):
         read = [*ids, *tokens[:made]][:-1]
         experts = None if first is None else np.array([routed(*one) for one in enumerate(read)][first:], np.int32)
         found = {"tokens": tokens[:made], "logprobs": [-weights / 100] * made, "reason": reason, "experts": experts}
-        return self._reply(path, label, **found | (fault or {}))
+        reply = self._reply(path, label, **found | (fault or {}))
+        reply.get("meta_info", reply).update(prompt_token_ids=ids, prompt_tokens=len(ids))
+        return reply
 
     async def _decode(self, count):
         """How many tokens come before the next pause."""

@@ -83,7 +83,9 @@ class StubVllm(Served):
         self.prompts, self.bodies, self.peers, self.greetings, self.running, self.most_running = [], [], set(), 0, 0, 0
         self._writers = set()
         self.folder.mkdir(exist_ok=True)
-        super().__init__([web.get("/v1/models", self._models), web.post("/v1/completions", self._complete)])
+        super().__init__(
+            [web.get("/v1/models", self._models), web.post("/v1/{chat:(chat/)?}completions", self._complete)]
+        )
 
     def states(self, ids):
         return fake_states(ids, len(self.slots), self.hidden).to(self.dtype)
@@ -98,7 +100,7 @@ class StubVllm(Served):
 
     async def _complete(self, request):
         body = await request.json()
-        ids = body["prompt"]
+        ids = self.tokenize(body["messages"]) if request.match_info["chat"] else body["prompt"]
         fault = self.fault(ids, self.prompts.count(ids) if len(self.prompts) < 1000 else 0)
         self.prompts.append(ids), self.bodies.append(body), self.peers.add(request.transport.get_extra_info("peername"))
         self.running += 1
@@ -119,7 +121,9 @@ class StubVllm(Served):
         tensors["hidden_states"] = tensors["hidden_states"][fault == "short" :, fault == "few layers" :].contiguous()
         name = f"cmpl-{body.get('request_id', 'x')}-0-{uuid.uuid4().hex[:8]}"
         reply = copy.deepcopy(_REPLY)
-        reply["choices"][0]["prompt_token_ids"] = ids[:-1] if fault == "wrong echo" else ids
+        (reply if request.match_info["chat"] else reply["choices"][0])["prompt_token_ids"] = (
+            ids[:-1] if fault == "wrong echo" else ids
+        )
         reply["kv_transfer_params"] = (self._to_file if self.store is None else self._to_store)(name, tensors, fault)
         if isinstance(fault, dict) or fault == "plain":
             reply["kv_transfer_params"] = None if fault == "plain" else fault

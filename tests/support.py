@@ -15,6 +15,7 @@ from stepfeed import Feed
 
 ROOT = Path(__file__).parent.parent
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 KEYS = ("input_ids", "labels", "position_ids", "document_ids")
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"

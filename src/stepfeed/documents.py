@@ -51,7 +51,7 @@ class Documents:
     lines: Array
     """Where each document's record is, counted from 0 at the start of the chunk."""
     first_targets: Array
-    """Each document's first supervised token after token 0: enough to plan truncation without reading masks."""
+    """Each document's first supervised token after token 0; or its last, if it has images. Truncation must keep it."""
     tokens: Mapping[str, Array]
     """Aligned per-token arrays: `input_ids`, and any others. Without `loss_mask`, every token is supervised."""
     attachments: Ragged | None = None
@@ -61,6 +61,8 @@ class Documents:
     bad: Sequence[tuple[int, str]] = ()
     """The line and the reason of each bad record."""
     extent: Extent | None = None
+    watched: Mapping[str, str] = field(default_factory=dict)
+    """The image files that made records bad, each with its `signature`. Mending one outdates the chunk."""
 
     def __len__(self) -> int:
         return len(self.lines)

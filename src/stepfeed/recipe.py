@@ -102,8 +102,15 @@ class Recipe:
             options["sources"] = self.sources(options["sources"])
         for key in options.keys() & {"tokenizer", "chat_template"}:
             options[key] = self.path_or_name(options[key])
-        if isinstance(options.get("cache_dir"), str):
-            options["cache_dir"] = self.resolve(options["cache_dir"])
+        for key in ("cache_dir", "image_root"):
+            if isinstance(options.get(key), str):
+                options[key] = self.resolve(options[key])
+        if places := options.get("allow_images_from"):
+            options["allow_images_from"] = [
+                self.resolve(str(one)) for one in (places if isinstance(places, list) else [places])
+            ]
+        if options.get("processor") is not None:
+            options["processor"] = self._processor(options["processor"])
         if options.get("epochs") == "inf":
             options["epochs"] = math.inf
         return options
@@ -180,6 +187,21 @@ class Recipe:
     def sources(self, given: object) -> list[str | Source]:
         return [self._source(source) for source in (given if isinstance(given, list) else [given])]
 
+    def _processor(self, given: object) -> Any:
+        """A name; a mapping with `name` and settings; `multi_scale` with its arguments; or `module:function`."""
+        from stepfeed.images import MultiScalePatcher, TransformersProcessor
+
+        if not isinstance(given, Mapping):
+            return self.function(given)() if ":" in str(given) else self.path_or_name(given)
+        if list(given) == ["multi_scale"]:
+            self.check_keys("multi_scale", given["multi_scale"] or {}, inspect.signature(MultiScalePatcher).parameters)
+            return MultiScalePatcher(**given["multi_scale"] or {})
+        if "name" not in given:
+            raise self.error("a processor's mapping needs its name, as in {name: …, do_image_splitting: false}.")
+        return TransformersProcessor(
+            self.path_or_name(given["name"]), **{k: v for k, v in given.items() if k != "name"}
+        )
+
     def _source(self, source: object) -> str | Source:
         if isinstance(source, str):
             return self.resolve(source)
@@ -189,6 +211,8 @@ class Recipe:
             raise self.error("each entry of data.sources needs a path.")
         options["path"] = self.resolve(options["path"])
         options["chat_template"] = self.path_or_name(options.get("chat_template"))
+        if isinstance(options.get("image_root"), str):
+            options["image_root"] = self.resolve(options["image_root"])
         if options.get("transform") is not None:
             options["transform"] = self.function(options["transform"])
         if type(options.get("version")) in (int, float):

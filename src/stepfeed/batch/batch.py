@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stepfeed.batch.arrays import as_numpy, import_torch
+from stepfeed.batch.images import Images
 from stepfeed.documents import IGNORE
 from stepfeed.errors import ConfigError, check_int
 
@@ -60,6 +61,7 @@ class Batch(MutableMapping[str, Any]):
     _row_spans: Sequence[int] = ()
     """Where each row's values begin in `fields`."""
     _is_shifted: bool = False
+    _images: Images | None = None
 
     def __getitem__(self, key: str) -> Any:
         return self._arrays[key]
@@ -118,11 +120,12 @@ class Batch(MutableMapping[str, Any]):
         """As `split`, into the rows between each edge and the next."""
         micros = []
         for start, stop in itertools.pairwise(edges):
-            arrays = {key: value[start:stop] for key, value in self.items()}
+            images, pixels = self._images.cut(self, start, stop) if self._images else (None, {})
+            arrays = {key: value[start:stop] for key, value in self._by_row().items()} | pixels
             spans = self._row_spans[start : stop + 1]
             fields = {name: values[spans[0] : spans[-1]] for name, values in self.fields.items()}
             own = [span - spans[0] for span in spans]
-            micros.append(dataclasses.replace(self, _arrays=arrays, fields=fields, _row_spans=own))
+            micros.append(dataclasses.replace(self, _arrays=arrays, fields=fields, _row_spans=own, _images=images))
         return micros
 
     def shifted(self) -> "Batch":
@@ -135,9 +138,9 @@ class Batch(MutableMapping[str, Any]):
         kept, fills = self.token_mask & (self["position_ids"] > 0), padding(self._pad_id)
         arrays = {key: value.copy() if isinstance(value, np.ndarray) else value.clone() for key, value in self.items()}
         arrays[HIDDEN_STATES][:, 1:] = self[HIDDEN_STATES][:, :-1]
-        for key, value in arrays.items():
+        for key, value in self._by_row().items():
             if value.shape[:2] == kept.shape:
-                value[~kept] = fills.get(key, 0)
+                arrays[key][~kept] = fills.get(key, 0)
         return dataclasses.replace(self, _arrays=arrays, _is_shifted=True)
 
     def places(self) -> list[Place]:
@@ -152,8 +155,22 @@ class Batch(MutableMapping[str, Any]):
         fills = padding(self._pad_id)
         for place in places:
             self.lost_tokens += int((self["labels"][place.index] != IGNORE).sum())
-            for key, value in self.items():
+            for key, value in self._by_row().items():
                 value[place.index] = fills.get(key, 0)
+
+    @property
+    def pixels(self) -> dict[str, Any]:
+        """The processor's arrays. Empty where these rows have no image."""
+        return {key: self[key] for key in (self._images.axes if self._images else ()) if key in self}
+
+    def with_image(self) -> "Batch":
+        """Itself if it has an image. Otherwise a copy with one more row, which holds a blank one and no target."""
+        if self._images is None:
+            raise ConfigError("with_image() takes a batch from a feed with a processor.")
+        return self if self.pixels else dataclasses.replace(self, **self._images.filled(self, padding(self._pad_id)))
+
+    def _by_row(self) -> dict[str, Any]:
+        return {key: value for key, value in self.items() if not (self._images and key in self._images.axes)}
 
     def to(self, device: Any, *, non_blocking: bool = False) -> "Batch":
         """A copy with torch tensors on `device`. A copy to a GPU overlaps the work that is queued there."""
@@ -162,14 +179,18 @@ class Batch(MutableMapping[str, Any]):
 
         return dataclasses.replace(self, _arrays=copied(self._arrays, device, non_blocking))
 
-    def model_inputs(self, model: Any, *, attend_across: bool = False, labels: bool = True) -> dict[str, Any]:
+    def model_inputs(
+        self, model: Any, *, attend_across: bool = False, labels: bool = True, blank_image: bool | None = None
+    ) -> dict[str, Any]:
         """Keyword arguments with which a transformers model keeps documents apart and divides by `loss_divisor`.
 
         The first call tries the model on a few tokens, and raises `ConfigError` if it cannot do either.
         `attend_across=True` lets a row's documents see each other, which any model can. `labels=False` leaves the
-        loss to the caller.
+        loss to the caller. `blank_image` adds `with_image`'s row; by default if another rank may have an image.
         """
         import_torch()
         from stepfeed.batch.model_inputs import model_inputs
 
-        return model_inputs(self, model, attend_across, labels)
+        if blank_image is None:
+            blank_image = self._images is not None and self._images.in_step and self._images.shared
+        return model_inputs(self.with_image() if blank_image else self, model, attend_across, labels)

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 
 from stepfeed.batch.batch import Batch
+from stepfeed.batch.vision_inputs import image_inputs
 from stepfeed.errors import ConfigError, brief
 
 T = TypeVar("T")
@@ -29,6 +30,8 @@ def model_inputs(batch: Batch, model: Any, attend_across: bool, labels: bool) ->
         width = batch["input_ids"].shape[1]
         way = _once(model, ("way", _attention(model), _reach(model) < width), lambda: _find_way(model, width))
     inputs = {"input_ids": batch["input_ids"], "use_cache": False, **way(batch, model)}
+    if pixels := batch.pixels:
+        inputs |= image_inputs(batch, model, pixels, inputs)
     if labels:
         if not divides_loss(model):
             raise ConfigError(

@@ -34,6 +34,7 @@ class _Head(msgspec.Struct):
     bad: list[tuple[int, str]]
     extent: Extent | None
     arrays: dict[str, _Entry]
+    watched: dict[str, str] = {}
 
 
 _decode_head = msgspec.json.Decoder(_Head).decode
@@ -55,7 +56,9 @@ def serialize(key: str, file: str, documents: Documents) -> bytes:
         size += stored.nbytes + padding
     bad = [(line, printable(reason)) for line, reason in documents.bad]
     head = msgspec.json.encode(
-        _Head(key, printable(file), size, dict(documents.counts), bad, documents.extent, entries)
+        _Head(
+            key, printable(file), size, dict(documents.counts), bad, documents.extent, entries, dict(documents.watched)
+        )
     )
     head += b" " * (-len(head) % _ALIGN)
     return b"".join([_PREFIX.pack(_MAGIC, FORMAT_VERSION, len(head), xxhash.xxh3_64_intdigest(head)), head, *body])
@@ -99,4 +102,5 @@ def deserialize(key: str, data: Array, *, tokens: bool) -> Documents:
         head.counts,
         head.bad,
         head.extent,
+        head.watched,
     )

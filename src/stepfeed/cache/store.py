@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from stepfeed.cache.format import Damaged, deserialize, serialize
 from stepfeed.cache.inventory import CHUNKS, Limit, local_folder, parse_size
 from stepfeed.documents import Documents
 from stepfeed.errors import ConfigError, StorageError, printable, warn
+from stepfeed.sources.files import signature
 from stepfeed.sources.mapping import map_file
 from stepfeed.sources.remote import Remote
 
@@ -105,6 +106,10 @@ class Cache:
             documents = deserialize(key.name, map_file(path), tokens=tokens)
         except (OSError, Damaged):
             return None
+        if _is_outdated(documents):
+            with suppress(OSError):
+                path.unlink()
+            return None
         self._limit.use(path)
         return documents
 
@@ -113,6 +118,8 @@ class Cache:
         try:
             data = remote.call(lambda system: system.cat_file(name), name)
             documents = deserialize(key.name, np.frombuffer(data, np.uint8), tokens=True)
+            if _is_outdated(documents):
+                return None
         except FileNotFoundError:
             return None
         except Damaged:
@@ -156,3 +163,7 @@ class Cache:
         if not self._warned:
             self._warned = True
             warn(message)
+
+
+def _is_outdated(documents: Documents) -> bool:
+    return any(signature(path) != known for path, known in documents.watched.items())

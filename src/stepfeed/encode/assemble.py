@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stepfeed.documents import Array, Documents, Ragged, column_of, offsets_of, ranges
+from stepfeed.encode.drafts import PICTURES
+from stepfeed.sources.records import plain_value
 
 
 class Group(NamedTuple):
@@ -32,7 +34,10 @@ def assemble(
         targets = np.append(np.flatnonzero(tokens["loss_mask"]), len(ids) + 1)
         following = targets[targets.searchsorted(offsets[:-1] + 1)]
         first_targets[:] = np.minimum(following, offsets[1:]) - offsets[:-1]
-    encoded = [np.frombuffer(json.dumps(fields, default=str).encode(), np.uint8) for fields in attachments]
+    # Truncating could cut through an image, so such a document is kept to its last token or dropped.
+    if uncut := [number for number, fields in enumerate(attachments) if PICTURES in fields or fields.get("videos")]:
+        first_targets[uncut] = np.maximum(first_targets[uncut], np.diff(offsets)[uncut] - 1)
+    encoded = [np.frombuffer(json.dumps(fields, default=plain_value).encode(), np.uint8) for fields in attachments]
     return Documents(
         offsets,
         np.array(lines, np.int64),

@@ -1,5 +1,6 @@
 """One source's way from records to documents."""
 
+import dataclasses
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -13,7 +14,9 @@ from stepfeed.encode.assemble import Group, assemble
 from stepfeed.encode.chat.conversation import is_listed
 from stepfeed.encode.chat.encoder import ChatEncoder
 from stepfeed.encode.chat.specials import refuse_marks
-from stepfeed.encode.drafts import Draft, Text, Tokens
+from stepfeed.encode.drafts import MESSAGES, PICTURES, Draft, Picture, Text, Tokens
+from stepfeed.encode.images.files import BadImage, inline_bytes
+from stepfeed.encode.images.finding import find_images, for_server, has_image_parts
 from stepfeed.encode.options import Encoding
 from stepfeed.encode.selection import TransformFailed, is_val, name_of, transformed
 from stepfeed.encode.shapes import Recogniser, string
@@ -22,6 +25,7 @@ from stepfeed.encode.token_ids import token_draft
 from stepfeed.encode.tokenizer.base import Backend, Tokenizer
 from stepfeed.errors import BadRecord, ConfigError, DataError, brief
 from stepfeed.once import Once
+from stepfeed.sources.files import File, signature
 from stepfeed.sources.formats.reader import Reading
 from stepfeed.sources.records import Record, Records
 
@@ -34,7 +38,8 @@ _SAMPLE_CHARS, _SAMPLE_TEXT_CHARS = 8 << 10, 4 << 10
 class Encoder:
     def __init__(self, options: Encoding, tokenizer: Tokenizer | None) -> None:
         self._options, self._tokenizer = options, tokenizer
-        self._recogniser = Recogniser(options.format, options.fields)
+        self._recogniser = Recogniser(options.format, options.fields, options.processor is not None)
+        self.vision = options.vision(tokenizer)
         self._texts = TextEncoder(tokenizer, options.drop_unknown, options.word_positions) if tokenizer else None
         self._chats = ChatEncoder(options, tokenizer) if tokenizer else None
         self.identity: dict[str, Any] = {
@@ -52,21 +57,23 @@ class Encoder:
             "escape_special_tokens": options.escape_special_tokens,
             "train_on": options.train_on,
             **(self._chats.identity if self._chats else {}),
+            **(self.vision.identity if self.vision else {}),
         }
         """Everything but the records that a document depends on, by the argument that sets it."""
         self.chat_templates = self._chats.templates if self._chats else {}
         self.transform = options.transform
         # Two transforms may well both be at version "1". A state leaves the name out, so that it can change.
-        self.key = digest(ENCODING_VERSION, self.identity, self.transform and name_of(self.transform))
+        access = [self.vision.key] if self.vision else []
+        self.key = digest(ENCODING_VERSION, self.identity, self.transform and name_of(self.transform), *access)
         eos = self.identity["eos_token"]
         self.reading = Reading(options.format, options.columns, self._needed, options.transform is not None, eos)
         self.takes_ids_as_they_are = not (
             options.transform or options.val_fraction or options.word_positions or options.keep_fields
         )
 
-    def has_mask(self, line: int, record: Record | BadRecord) -> bool | None:
+    def has_mask(self, line: int, record: Record | BadRecord, data: File) -> bool | None:
         """Whether the record, in either split, says which tokens to train on. None if the transform drops it."""
-        if not (drafts := self._drafts(line, record, Counter(), any_split=True)):
+        if not (drafts := self._drafts(line, record, data, Counter(), any_split=True)):
             return None
         draft = drafts[0]
         if isinstance(draft, Tokens):
@@ -90,20 +97,22 @@ class Encoder:
 
         return backend
 
-    def encode(self, records: Records, backend: Callable[[], Backend]) -> Documents:
+    def encode(self, records: Records, data: File, backend: Callable[[], Backend]) -> Documents:
         counts: Counter[str] = Counter()
         lines: list[int] = []
         attachments = []
-        bad = []
+        bad, watched = [], {}
         texts: defaultdict[tuple[bool, ...], dict[int, Text]] = defaultdict(dict)
         tokens: defaultdict[tuple[str, ...], dict[int, Tokens]] = defaultdict(dict)
         for line, record in records:
             counts["records"] += 1
             riding: Record = {}
             try:
-                drafts = self._drafts(line, record, counts, riding)
+                drafts = self._drafts(line, record, data, counts, riding)
             except BadRecord as error:
                 bad.append((line, error.reason))
+                if isinstance(error, BadImage) and error.path.isprintable():
+                    watched[error.path] = signature(error.path)
                 continue
             for draft in drafts:
                 if isinstance(draft, Text):
@@ -112,7 +121,8 @@ class Encoder:
                     tokens[tuple(draft.arrays)][len(lines)] = draft
                 lines.append(line)
                 if self._options.keep_fields:
-                    attachments.append(riding)
+                    attachments.append(_with_pictures(riding, draft.pictures) if draft.pictures else riding)
+                    counts["images"] += len(draft.pictures)
         groups = [
             Group(list(alike), *self._text_encoder().encode(list(alike.values()), backend(), counts))
             for alike in texts.values()
@@ -121,34 +131,74 @@ class Encoder:
             columns = {name: np.concatenate([draft.arrays[name] for draft in alike.values()]) for name in names}
             lengths = [len(draft.arrays["input_ids"]) for draft in alike.values()]
             groups.append(Group(list(alike), columns, offsets_of(lengths)))
-        return assemble(groups, lines, attachments, counts, bad)
+        documents = assemble(groups, lines, attachments, counts, bad)
+        return dataclasses.replace(documents, watched=watched) if watched else documents
+
+    def inline_images(self, records: Records) -> dict[int, list[bytes | None]]:
+        """By line, the bytes of those images that lie inside their records."""
+        found = {}
+        for line, record in records:
+            with suppress(BadRecord):
+                if (chosen := self._recognised(line, record, Counter(), any_split=False)) is not None:
+                    found[line] = list(map(inline_bytes, find_images(chosen[2])[1]))
+        return found
 
     def _needed(self, names: Sequence[str]) -> list[str]:
         needed = self._recogniser.needed(names)
         return needed and [name for name in names if name in needed or name in self._options.keep_fields]
 
-    def _drafts(
-        self,
-        line: int,
-        record: Record | BadRecord,
-        counts: Counter[str],
-        riding: Record | None = None,
-        any_split: bool = False,
-    ) -> Sequence[Draft]:
-        """Empty for a record that is filtered out or in the other split. Puts the kept fields in `riding`."""
+    def _recognised(
+        self, line: int, record: Record | BadRecord, counts: Counter[str], any_split: bool
+    ) -> tuple[Record, str, dict[str, Any]] | None:
+        """With its shape and fields. None for a record that is filtered out or in the other split."""
         options = self._options
         if isinstance(record, BadRecord):
             raise record
         if options.transform is not None:
             if (changed := transformed(options.transform, record, line)) is None:
                 counts["filtered"] += 1
-                return ()
+                return None
             record = changed
         shape, fields = self._recogniser.recognise(record)
         if options.val_fraction and not any_split and is_val(fields, options.val_fraction) != (options.split == "val"):
+            return None
+        return record, shape, fields
+
+    def _drafts(
+        self,
+        line: int,
+        record: Record | BadRecord,
+        data: File | None,
+        counts: Counter[str],
+        riding: Record | None = None,
+        any_split: bool = False,
+    ) -> Sequence[Draft]:
+        """Puts the kept fields in `riding`. Without its `data` file, a record's images are not looked at."""
+        if (chosen := self._recognised(line, record, counts, any_split)) is None:
             return ()
-        if options.keep_fields and riding is not None:
-            riding |= {name: record[name] for name in options.keep_fields if name in record}
+        record, shape, fields = chosen
+        if self._options.keep_fields and riding is not None:
+            riding |= {name: record[name] for name in self._options.keep_fields if name in record}
+        if self.vision is None:
+            if shape == "tokens" and has_image_parts(record.get("messages")):
+                raise BadRecord("the messages beside the token ids have images, which need a processor. Pass one.")
+            return self._of_shape(shape, fields, counts)
+        fields, images = find_images(fields)
+        drafts, vision = self._of_shape(shape, fields, counts), self.vision
+        if data is None:
+            return drafts
+        pictures = vision.pictures(images, data)
+        if pictures and riding is not None and len(drafts) == 1:
+            riding[MESSAGES] = for_server(shape, fields)
+        return [
+            vision.checked(draft, pictures)
+            if isinstance(draft, Tokens)
+            else vision.expanded(draft, pictures, whole=draft.framed)
+            for draft in drafts
+        ]
+
+    def _of_shape(self, shape: str, fields: Mapping[str, Any], counts: Counter[str]) -> Sequence[Draft]:
+        options = self._options
         if shape == "tokens":
             return [token_draft(fields, options.word_positions, counts)]
         if self._chats is None:
@@ -178,7 +228,7 @@ class Encoder:
         with suppress(TransformFailed, DataError):  # raised at the step that needs the chunk
             for line, record in itertools.islice(records, 64):
                 with suppress(BadRecord):
-                    drafts = self._drafts(line, record, Counter(), any_split=True)
+                    drafts = self._drafts(line, record, None, Counter(), any_split=True)
                     texts += [draft.text[:_SAMPLE_TEXT_CHARS] for draft in drafts[:1] if isinstance(draft, Text)]
                 if sum(map(len, texts)) >= _SAMPLE_CHARS:
                     break
@@ -193,12 +243,13 @@ class Encoder:
 _NO_TOKENIZER = 'The records are text, so the feed needs a tokenizer, such as tokenizer="openai-community/gpt2".'
 
 
+def _with_pictures(riding: Record, pictures: Sequence[Picture]) -> Record:
+    return {"image_sizes": [[picture.height, picture.width] for picture in pictures], **riding, PICTURES: pictures}
+
+
 def _are_plain(fields: Mapping[str, Any]) -> bool:
-    return (
-        len(fields) == 2
-        and all(isinstance(value, str) for value in fields.values())
-        and not is_listed(fields["prompt"])
-    )
+    texts = [value for name, value in fields.items() if name not in ("images", "image")]
+    return len(texts) == 2 and all(isinstance(value, str) for value in texts) and not is_listed(fields["prompt"])
 
 
 def _refuse_surrogates(text: str) -> None:

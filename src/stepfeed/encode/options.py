@@ -6,6 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from stepfeed.encode.images.files import Access
+from stepfeed.encode.images.pretrained import TransformersProcessor
+from stepfeed.encode.images.processor import Processor
+from stepfeed.encode.images.vision import MOST_PIXELS, Vision
+from stepfeed.encode.tokenizer.base import Tokenizer
 from stepfeed.errors import ConfigError, brief, check_choice, check_flag, check_fraction
 from stepfeed.sources.records import Record
 from stepfeed.sources.source import Source
@@ -31,6 +36,10 @@ class Encoding:
     columns: Sequence[str] | None = None
     transform: Callable[[Record], Record | None] | None = None
     version: str | None = None
+    processor: Processor | None = None
+    image_root: str | os.PathLike[str] | None = None
+    allow_images_from: Sequence[str | os.PathLike[str]] = ()
+    max_image_pixels: int = MOST_PIXELS
 
     @staticmethod
     def of_feed(arguments: Mapping[str, Any]) -> "Encoding":
@@ -46,6 +55,21 @@ class Encoding:
             raise ConfigError('split="val" is empty unless val_fraction is above 0. Set it, in both feeds.')
         if not isinstance(self.keep_fields, list | tuple) or not all(isinstance(f, str) for f in self.keep_fields):
             raise ConfigError(f"keep_fields must be a list of field names, not {brief(self.keep_fields)}.")
+
+    def tokenizer(self, given: Any) -> Any:
+        """A processor of transformers brings its own."""
+        return (
+            self.processor.loaded.tokenizer
+            if given is None and isinstance(self.processor, TransformersProcessor)
+            else given
+        )
+
+    def vision(self, tokenizer: Tokenizer | None) -> Vision | None:
+        if self.processor is None:
+            return None
+        return Vision(
+            self.processor, tokenizer, Access.of(self.image_root, self.allow_images_from), self.max_image_pixels
+        )
 
     def of(self, source: Source) -> "Encoding":
         own: dict[str, Any] = {field.name: getattr(source, field.name, None) for field in dataclasses.fields(self)}

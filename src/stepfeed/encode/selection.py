@@ -8,9 +8,9 @@ import msgspec
 import xxhash
 
 from stepfeed.errors import brief
-from stepfeed.sources.records import Record
+from stepfeed.sources.records import Record, plain_value
 
-_sorted_json = msgspec.json.Encoder(order="sorted", enc_hook=str).encode
+_sorted_json = msgspec.json.Encoder(order="sorted", enc_hook=plain_value).encode
 
 
 class TransformFailed(Exception):

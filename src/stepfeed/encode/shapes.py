@@ -28,8 +28,8 @@ SHAPES = {
 }
 _ALIASES = {"output": "response", "input": "context"}  # as in Dolly and GPTeacher
 _PREFERENCES = (("chosen", "rejected"), ("preferred_output", "non_preferred_output"))
-_MEDIA = ("images", "image", "videos", "video", "audios", "audio")
-_FIELDS = {name: None for shape in SHAPES.values() for name in shape.needs + shape.takes}
+_IMAGES, _SOUNDS = ("images", "image"), ("audios", "audio")
+_MEDIA = (*_IMAGES, "videos", "video", *_SOUNDS)
 
 
 class _Match(NamedTuple):
@@ -40,23 +40,25 @@ class _Match(NamedTuple):
 
 
 class Recogniser:
-    def __init__(self, format: str | None, fields: Mapping[str, str] | None) -> None:
+    def __init__(self, format: str | None, fields: Mapping[str, str] | None, sees_images: bool) -> None:
+        shapes = _with_images() if sees_images else SHAPES
         if not isinstance(fields or {}, Mapping) or not all(isinstance(name, str) for name in (fields or {}).values()):
             raise ConfigError(f'fields must map names to names, as in {{"text": "content"}}, not {brief(fields)}.')
-        self._renamed = {check_choice("A key of fields", ours, _FIELDS): name for ours, name in (fields or {}).items()}
+        known = {name: None for shape in shapes.values() for name in shape.needs + shape.takes}
+        self._renamed = {check_choice("A key of fields", ours, known): name for ours, name in (fields or {}).items()}
         if format is not None and check_choice("format", format, (*SHAPES, *FILE_FORMATS)) in FILE_FORMATS:
             format = None
         # Naming a field chooses the shapes that have it.
         self._shapes = {
             name: shape
-            for name, shape in SHAPES.items()
+            for name, shape in shapes.items()
             if format is None or name == format
             if set(self._renamed) <= {*shape.needs, *shape.takes}
         }
         if not self._shapes:
             among = "any one shape" if format is None else f"format={format!r}"
             raise ConfigError(f"The fields {list(self._renamed)} do not belong to {among}. {_known(SHAPES, {})}")
-        self._chosen = format is not None or bool(fields)
+        self._chosen, self._sees_images = format is not None or bool(fields), sees_images
         self._seen: dict[tuple[str, ...], _Match] = {}
 
     def recognise(self, record: Record) -> tuple[str, dict[str, Any]]:
@@ -71,7 +73,7 @@ class Recogniser:
         shape, names, media = match
         if media and any(record[key] not in ([], "") for key in media):
             raise BadRecord(
-                "the record has images, video or audio, which are not supported yet. "
+                "the record has images or video, which need a processor, or audio, which is not supported. "
                 f"To train on its text alone, set format={shape!r} on the source."
             )
         return shape, {ours: record[theirs] for ours, theirs in names}
@@ -103,13 +105,20 @@ class Recogniser:
             )
         for name, shape in self._shapes.items():
             if found := self._found(shape, keys):
-                is_chat = not self._chosen and name not in ("text", "tokens")
-                return _Match(name, list(found.items()), [key for key in keys if is_chat and key in _MEDIA])
+                # Beside text, a lone `image` is more often a page's thumbnail.
+                unused = _SOUNDS if self._sees_images else ("images",) if name in ("text", "tokens") else _MEDIA
+                return _Match(name, list(found.items()), [key for key in keys if key in unused and not self._chosen])
         raise BadRecord(
             f"the record has the fields {brief(list(keys), 300)}, leaving out null ones, and these fit no shape. "
             f"{_known(self._shapes, self._renamed)} "
             'For other names, use Source(path, fields={"text": "your_field"}).'
         )
+
+
+def _with_images() -> dict[str, Shape]:
+    """Token ids may have theirs in the messages that they were made from."""
+    more = {name: (*_IMAGES, *["messages"] * (name == "tokens")) for name in SHAPES}
+    return {name: Shape(shape.needs, shape.takes + more[name]) for name, shape in SHAPES.items()}
 
 
 def _known(shapes: Mapping[str, Shape], renamed: Mapping[str, str]) -> str:

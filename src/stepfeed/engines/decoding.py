@@ -16,9 +16,11 @@ import numpy as np
 import torch
 from transformers import DynamicCache
 
+from stepfeed.batch.vision_inputs import grid_model
 from stepfeed.documents import Array
 from stepfeed.engines.generation import Request, Segment
-from stepfeed.engines.local import continued
+from stepfeed.engines.local import continued, pixel_inputs
+from stepfeed.errors import ConfigError
 
 
 @dataclass(eq=False)
@@ -52,17 +54,25 @@ class Cohort:
         self._last_only = (
             {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
         )
-        wanted = [(*job.request.ids, *job.tokens) for job in jobs]
-        distinct = {ids: row for row, ids in enumerate(dict.fromkeys(wanted))}
-        width = max(map(len, distinct))
-        self._unread = torch.tensor([[0] * (width - len(ids)) + list(ids) for ids in distinct], device=device)
-        self._mask = torch.tensor([[0] * (width - len(ids)) + [1] * len(ids) for ids in distinct], device=device)
-        self._rows = [distinct[ids] for ids in wanted]
+        wanted = [((*job.request.ids, *job.tokens), job.request.shown and job.request.shown.key) for job in jobs]
+        distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(wanted))}
+        width = max(len(ids) for ids, _ in distinct)
+        self._unread = torch.tensor([[0] * (width - len(ids)) + list(ids) for ids, _ in distinct], device=device)
+        self._mask = torch.tensor([[0] * (width - len(ids)) + [1] * len(ids) for ids, _ in distinct], device=device)
+        self._rows = [distinct[prompt] for prompt in wanted]
+        self._pixels = pixel_inputs(
+            model, self._unread, [jobs[wanted.index(prompt)].request.shown for prompt in distinct]
+        )
+        if self._pixels and grid_model(model) is not None:
+            raise ConfigError(
+                f"The embedded engine cannot generate from images with {type(model).__name__}. Use a server."
+            )
 
     def step(self) -> None:
         """Gives each job a token, and ends those that are over."""
         positions = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -self._unread.shape[1] :]
-        inputs = {"attention_mask": self._mask, "position_ids": positions, **self._last_only}
+        inputs = {"attention_mask": self._mask, "position_ids": positions, **self._last_only, **self._pixels}
+        self._pixels = {}
         with _routing(self._model, any(job.request.experts_from is not None for job in self.jobs)) as routed:
             logits = continued(self._model, self._unread, self._cache, **inputs)[self._rows, -1].float()
         experts = _by_layer(routed, self._model).unflatten(0, self._unread.shape).numpy() if routed else None  # type: ignore[no-untyped-call]

@@ -11,7 +11,7 @@ import torch
 from stepfeed.engines.decoding import Cohort, Job
 from stepfeed.engines.embedded_states import failed
 from stepfeed.engines.generation import Request, Sampling, Segment
-from stepfeed.errors import ConfigError, brief
+from stepfeed.errors import ConfigError, StepfeedError, brief
 from stepfeed.workers import Workers
 
 _MOST_ROWS, _MOST_POSITIONS = 128, 1 << 15
@@ -76,7 +76,7 @@ class EmbeddedGenerator:
         except Exception as error:  # torch and transformers raise every kind
             for job in [*jobs, *self._drained()]:
                 if not job.future.done() and job.future.set_running_or_notify_cancel():
-                    job.future.set_exception(failed(error))
+                    job.future.set_exception(error if isinstance(error, StepfeedError) else failed(error))
             return
         for job in [*jobs, *(self._drained() if self._paused else ())]:
             job.end("abort")

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from stepfeed.documents import Array
+from stepfeed.encode.images.shown import Shown
 from stepfeed.engines.engine import States
-from stepfeed.errors import EngineError, StepfeedError, brief
+from stepfeed.errors import BadRecord, EngineError, StepfeedError, brief
 from stepfeed.workers import Workers
 
 T = TypeVar("T")
@@ -20,11 +21,11 @@ class EmbeddedStates:
     async def greet(self) -> None:
         await self._run(self._model)
 
-    async def hidden_states(self, ids: Array) -> States:
+    async def hidden_states(self, ids: Array, shown: Shown | None) -> States:
         """One span at a time: in a batch, its rounding would depend on its neighbours, and so on the world size."""
         from stepfeed.engines.local import states_of
 
-        return States(ids, await self._run(lambda: states_of(self._model(), ids, self._slots)))
+        return States(ids, await self._run(lambda: states_of(self._model(), ids, self._slots, shown)))
 
     async def close(self) -> None:
         self._thread.stop()
@@ -32,7 +33,7 @@ class EmbeddedStates:
     async def _run(self, work: Callable[[], T]) -> T:
         try:
             return await asyncio.wrap_future(self._thread.submit(work))
-        except StepfeedError:
+        except (BadRecord, StepfeedError):
             raise
         except Exception as error:  # torch and transformers raise every kind
             raise failed(error) from error

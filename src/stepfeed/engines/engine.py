@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from stepfeed.documents import Array
+from stepfeed.encode.images.shown import Shown
 from stepfeed.errors import EngineError
 from stepfeed.tensor_files import TensorFile, Unreadable
 
@@ -56,4 +57,4 @@ class Engine(Protocol):
 
 
 class Extractor(Engine, Protocol):
-    async def hidden_states(self, ids: Array) -> States: ...
+    async def hidden_states(self, ids: Array, shown: Shown | None) -> States: ...

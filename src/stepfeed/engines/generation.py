@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from stepfeed.documents import Array
+from stepfeed.encode.images.shown import Shown
 from stepfeed.engines.engine import Invalid
 from stepfeed.errors import brief
 
@@ -44,6 +45,9 @@ class Request(NamedTuple):
     """The first position whose routed experts are wanted."""
     is_over: Callable[[list[int]], bool] | None = None
     """Finds a stop string in new tokens, for an engine that has no tokenizer."""
+    shown: Shown | None = None
+    compact: Sequence[int] | None = None
+    """`ids` with one marker in place of each image's placeholder."""
 
 
 class Segment(NamedTuple):

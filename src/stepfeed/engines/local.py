@@ -11,7 +11,10 @@ import torch
 import transformers
 
 from stepfeed.batch.arrays import as_numpy
+from stepfeed.batch.images import join
+from stepfeed.batch.vision_inputs import cast_for, takes_images
 from stepfeed.documents import Array
+from stepfeed.encode.images.shown import Shown
 from stepfeed.engines.model import Model
 from stepfeed.errors import ConfigError, brief, printable
 
@@ -23,6 +26,23 @@ def default_device() -> str:
     return f"cuda:{torch.cuda.current_device() if chosen else os.environ.get('LOCAL_RANK', '0')}"
 
 
+def auto_class(config: Any) -> Any:
+    """With the vision tower, if it has one."""
+    sees = hasattr(config, "vision_config") and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+
+
+def pixel_inputs(model: Any, ids: torch.Tensor, shown: Sequence[Shown | None]) -> dict[str, torch.Tensor]:
+    """For rows of `ids` that each have these images."""
+    if (first := next(filter(None, shown), None)) is None:
+        return {}
+    if not takes_images(model):
+        raise ConfigError(f"A record has images, and {type(model).__name__} takes none. Use a vision-language model.")
+    processor = first.vision.processor
+    pixels = join([one.outputs() if one else () for one in shown], processor.axes, ids)[0]
+    return cast_for(model, pixels) | {name: (ids == first.vision.token_id).long() for name in processor.flags}
+
+
 def load(model: Model, device: str | None, precise: bool) -> Any:
     """On a CPU in float32, which is the fastest there; on a GPU in the checkpoint's own type, unless `precise`."""
     if model.loaded is not None:
@@ -32,7 +52,8 @@ def load(model: Model, device: str | None, precise: bool) -> Any:
         place = torch.device(device or default_device())
         options = {"revision": model.revision, "use_safetensors": True, "trust_remote_code": False}
         dtype = torch.float32 if precise or place.type == "cpu" else "auto"
-        return transformers.AutoModelForCausalLM.from_pretrained(model.name, dtype=dtype, **options).to(place).eval()
+        config = transformers.AutoConfig.from_pretrained(model.name, revision=model.revision, trust_remote_code=False)
+        return auto_class(config).from_pretrained(model.name, dtype=dtype, **options).to(place).eval()
     except Exception as error:  # transformers raises every kind
         raise ConfigError(
             f"transformers cannot load {printable(model.name)} as a causal language model ({brief(str(error), 400)}). "
@@ -86,8 +107,8 @@ def continued(model: Any, ids: torch.Tensor, cache: Any, **inputs: Any) -> torch
     return logits
 
 
-def states_of(model: Any, ids: Array, slots: Sequence[int]) -> Array:
+def states_of(model: Any, ids: Array, slots: Sequence[int], shown: Shown | None) -> Array:
     tokens = torch.tensor(ids[None], device=model.get_input_embeddings().weight.device)
     with torch.inference_mode(), Taps(model, slots) as taps:
-        model.base_model(input_ids=tokens, use_cache=False)
+        model.base_model(input_ids=tokens, use_cache=False, **pixel_inputs(model, tokens, [shown]))
         return as_numpy(taps.states()[0])

@@ -1,5 +1,6 @@
 """What the clients of vLLM and SGLang share: the handshake, and finding out what a logprob means."""
 
+import asyncio
 import dataclasses
 import os
 import re
@@ -14,6 +15,7 @@ from stepfeed.engines.generation import Request, Sampling, Segment
 from stepfeed.engines.model import Model
 from stepfeed.engines.server import Forbidden, NotFound, Server
 from stepfeed.errors import EngineError, brief, printable
+from stepfeed.workers import in_thread
 
 _PUBLISHED = re.compile(r"/weights/v\d+-[0-9a-f]{8}$")  # SGLang takes the name of the folder that it last loaded
 _CONTROL_SECONDS = 900.0
@@ -61,6 +63,9 @@ class Remote(ABC):
     def __init__(self, server: Server, card: Card, model: Model) -> None:
         self._server, self._card, self._model, self.name = server, card, model, server.name
 
+    async def greet(self) -> None:  # noqa: B027
+        """Learn what it needs to know of the server."""
+
     async def post(self, path: str, body: object = None) -> Any:
         """A control call, with the admin key. Gives the reply's JSON, or else its text."""
         data = await self._server.call(path, {} if body is None else body, bytes, _CONTROL_SECONDS, admin=True)
@@ -105,6 +110,19 @@ class Remote(ABC):
         else:
             return
         raise EngineError(f"The logprobs of {self.name} would not be those that training computes: they {problem}.")
+
+    async def _images(self, request: Request) -> list[str]:
+        """As data URLs."""
+        if request.shown is None:
+            return []
+        if request.compact is None:
+            raise Refused("a server expands an image's marker itself, so a prompt with images cannot be token ids")
+        return await asyncio.wrap_future(in_thread(request.shown.urls))
+
+    def _other_expansion(self) -> EngineError:
+        return EngineError(
+            f"{self.name} makes other tokens of an image than the processor. Give both the same settings."
+        )
 
     def _room(self, request: Request) -> None:
         """vLLM would cut the output short without a word."""

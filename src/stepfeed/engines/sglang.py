@@ -1,6 +1,8 @@
 """The client of a stock SGLang server."""
 
 import base64
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -10,6 +12,7 @@ from stepfeed.documents import Array
 from stepfeed.engines.engine import Invalid, Refused
 from stepfeed.engines.generation import Request, Sampling, Segment
 from stepfeed.engines.remote import Remote
+from stepfeed.engines.server import Forbidden, NotFound
 
 
 class _Finish(msgspec.Struct):
@@ -22,6 +25,7 @@ class _Version(msgspec.Struct):
 
 class _Meta(msgspec.Struct):
     finish_reason: _Finish
+    prompt_tokens: int | None = None
     output_token_logprobs: list[tuple[float, int, Any]] | None = None
     output_top_logprobs: list[list[tuple[float, int, Any]] | None] | None = None
     weight_versions: list[_Version] | None = None
@@ -39,11 +43,19 @@ class _Reply(msgspec.Struct):
 class Sglang(Remote):
     kind, _label_path, _adapters = "sglang", "/model_info", ""
     _advice = "Start it without SGLANG_RETURN_ORIGINAL_LOGPROB"
+    _settings: Mapping[str, Any] = {}
 
     async def generate(self, request: Request, adapter: str | None) -> Segment:
         self._room(request)
-        body = _body(request) | ({"lora_path": adapter} if adapter else {})
+        body: dict[str, Any] = _body(request) | ({"lora_path": adapter} if adapter else {})
+        # In this mode, requests without a seed all get the same. Otherwise one would force a slower sampler.
+        if self._settings.get("enable_deterministic_inference"):
+            body["sampling_params"]["sampling_seed"] = request.seed
+        if urls := await self._images(request):
+            body |= {"input_ids": request.compact, "image_data": urls}
         reply = await self._server.call("/generate", body, _Reply)
+        if urls and reply.output_ids and reply.meta_info.prompt_tokens != len(request.ids):
+            raise self._other_expansion()
         meta, tokens, given = reply.meta_info, reply.output_ids, reply.meta_info.output_token_logprobs or []
         if [token for _, token, _ in given] != tokens:
             raise Invalid(f"{self.name} gave {len(given)} logprobs of other tokens than its {len(tokens)}")
@@ -67,10 +79,14 @@ class Sglang(Remote):
 
     async def workers(self) -> int:
         """The processes that receive a broadcast."""
-        info = await self._server.call("/server_info", None, dict[str, Any])
+        info = self._settings
         if any(info.get(name, 1) != 1 for name in ("pp_size", "dp_size")):
             raise Refused(f"{self.name} has pipeline or data parallelism, and a broadcast reaches only tensor shards")
         return int(info.get("tp_size", 1))
+
+    async def greet(self) -> None:
+        with suppress(Forbidden, NotFound):
+            self._settings = await self._server.call("/server_info", None, dict[str, Any], admin=True)
 
     async def _best_logprob(self, sampling: Sampling) -> float:
         body = _body(Request([self._model.vocabulary // 2], sampling, 1, 0)) | {"top_logprobs_num": 1}
@@ -102,7 +118,6 @@ def _body(request: Request) -> dict[str, Any]:
         "no_stop_trim": True,
         "skip_special_tokens": False,
         "ignore_eos": sampling.ignore_eos,
-        "sampling_seed": request.seed,
     }
     body: dict[str, Any] = {"input_ids": request.ids, "sampling_params": parameters, "return_logprob": True}
     if request.experts_from is not None:

@@ -55,6 +55,7 @@ class _Metrics(msgspec.Struct):
 class _Reply(msgspec.Struct):
     choices: Annotated[list[_Choice], msgspec.Meta(min_length=1, max_length=1)]
     metrics: _Metrics | None = None
+    prompt_token_ids: list[int] | None = None
 
 
 class Vllm(Remote):
@@ -97,6 +98,13 @@ class Vllm(Remote):
 
     async def _ask(self, request: Request, model: str) -> _Reply:
         sampling = _sampling(request)
+        if urls := await self._images(request):
+            parts = [{"type": "image_url", "url": url} for url in urls]
+            own = {"token_ids": request.compact, "content_parts": parts, "return_token_ids": True}
+            reply = await self._server.call(_TOKENS, {"model": model, "sampling_params": sampling, **own}, _Reply)
+            if reply.choices[0].token_ids and reply.prompt_token_ids != list(request.ids):
+                raise self._other_expansion()
+            return reply
         if self._path == _TOKENS:
             with suppress(Forbidden, NotFound):  # if the key or the model is at fault, the other path says so too
                 body: dict[str, Any] = {"model": model, "token_ids": request.ids, "sampling_params": sampling}

@@ -10,8 +10,9 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 
 from stepfeed.documents import Array
+from stepfeed.encode.images.shown import Shown
 from stepfeed.engines.background import Background
-from stepfeed.engines.engine import Invalid, States, Unavailable
+from stepfeed.engines.engine import Invalid, Refused, States, Unavailable
 from stepfeed.engines.model import Model
 from stepfeed.engines.remote import Card, card_of
 from stepfeed.engines.server import Server
@@ -27,6 +28,7 @@ class _Choice(msgspec.Struct):
 
 class _Completion(msgspec.Struct):
     choices: Annotated[list[_Choice], msgspec.Meta(min_length=1)]
+    prompt_token_ids: list[int] | None = None
     kv_transfer_params: dict[str, Any] | None = None
 
 
@@ -47,7 +49,7 @@ class VllmStates:
     async def greet(self) -> None:
         self._card = await card_of(self._server, self._model, self._served_name)
 
-    async def hidden_states(self, ids: Array) -> States:
+    async def hidden_states(self, ids: Array, shown: Shown | None) -> States:
         """A round trip that nobody waits for any more goes on for a while, to remove what the server leaves."""
         if (longest := self._card.max_model_len) and len(ids) >= longest:
             raise EngineError(
@@ -55,7 +57,12 @@ class VllmStates:
                 "--max-model-len above seq_len, or lower seq_len."
             )
         timeout = self._server.connection.timeout
-        trip = self._background.errand(self._round_trip(ids.tolist(), time.monotonic() + timeout + _GRACE_SECONDS))
+        messages = None if shown is None else await self._background.blocking(shown.messages)
+        if shown and not messages:
+            raise Refused("vLLM takes images only in a conversation of one document, and the record is none")
+        trip = self._background.errand(
+            self._round_trip(ids.tolist(), messages, time.monotonic() + timeout + _GRACE_SECONDS)
+        )
         if not (await asyncio.wait([trip], timeout=timeout))[0]:
             raise Unavailable(f"{self._server.name} did not deliver within the timeout of {timeout:g} s")
         return trip.result()
@@ -64,17 +71,25 @@ class VllmStates:
         await self._server.close()
         await self._background.blocking(self._transfer.sweep, self._mark)
 
-    async def _round_trip(self, ids: list[int], deadline: float) -> States:
-        body = {"model": self._card.id, "prompt": ids, "max_tokens": 1, "temperature": 0, "return_token_ids": True}
-        body["request_id"] = f"{self._mark}-{uuid.uuid4().hex[:12]}"
-        reply = await self._server.call("/v1/completions", body, _Completion, deadline - time.monotonic())
+    async def _round_trip(self, ids: list[int], messages: Any, deadline: float) -> States:
+        """The chat endpoint tokenizes anew, so it is only for images, which the other cannot take."""
+        body: dict[str, Any] = {"model": self._card.id, "max_tokens": 1, "temperature": 0, "return_token_ids": True}
+        body["request_id"], path = f"{self._mark}-{uuid.uuid4().hex[:12]}", "/v1/completions"
+        if messages:
+            unclosed, path = "mistral" in self._card.id.rpartition("/")[2].lower(), "/v1/chat/completions"
+            body |= {"messages": messages, "add_generation_prompt": False, "continue_final_message": unclosed}
+        else:
+            body["prompt"] = ids
+        reply = await self._server.call(path, body, _Completion, deadline - time.monotonic())
         if not (handle := reply.kv_transfer_params):
             raise EngineError(f"{self._server.name} gives no hidden states. Start it with {self._flags()}")
         self._transfer.check(handle)
         try:
             if not await ready(self._background, self._transfer, handle, deadline):
                 raise Unavailable(f"{self._server.name} never finished writing the states")
-            if reply.choices[0].prompt_token_ids != ids:
+            if messages and reply.prompt_token_ids != ids:
+                raise Refused(f"{self._server.name} made other token ids of a chat. Give it our processor and template")
+            if not messages and reply.choices[0].prompt_token_ids != ids:
                 raise Invalid(f"the token ids that {self._server.name} echoed do not match those sent")
             return await self._background.blocking(self._transfer.read, handle)
         finally:

@@ -53,20 +53,24 @@ class Skipped:
 
     def __init__(self) -> None:
         self._found: dict[Pool, Bad] = {}
+        self._undecoded: dict[tuple[Pool, Chunk, int], str] = {}
 
     def add(self, pool: Pool, bad: Bad) -> None:
         if bad:
-            first = not self._found
+            chunk, ((_, reason), *_) = next(iter(bad.items()))
+            first = not (self._found or self._undecoded)
             self._found.setdefault(pool, {}).update(bad)
             if first:
-                chunk, ((_, reason), *_) = next(iter(bad.items()))
-                warn(
-                    f"Bad records are being skipped, the first in {printable(chunk.file.path)}: {reason} "
-                    "bad_records() lists them all, without further warnings."
-                )
+                _warn(chunk, reason)
+
+    def add_undecoded(self, pool: Pool, chunk: Chunk, line: int, reason: str) -> None:
+        """One whose image failed only at its step, on this rank."""
+        first, self._undecoded[pool, chunk, line] = not self._undecoded, reason
+        if first:
+            _warn(chunk, reason)
 
     def counts(self) -> Counter[str]:
-        counts: Counter[str] = Counter()
+        counts = Counter(pool.names[chunk.source] for pool, chunk, _ in self._undecoded)
         for pool, found in self._found.items():
             for chunk, bad in found.items():
                 counts[pool.names[chunk.source]] += len(bad)
@@ -80,4 +84,13 @@ class Skipped:
             for first in [pool.chunks.first_line(chunk)]
             for line, reason in bad
         }
+        for (pool, chunk, line), reason in self._undecoded.items():
+            records.add(SkippedRecord(chunk.file.path, pool.chunks.first_line(chunk) + line, reason))
         return sorted(records, key=lambda record: (record.file, record.line, record.reason))
+
+
+def _warn(chunk: Chunk, reason: str) -> None:
+    warn(
+        f"Bad records are being skipped, the first in {printable(chunk.file.path)}: {reason} "
+        "bad_records() lists them all, without further warnings."
+    )

@@ -1,5 +1,6 @@
 """`Feed`: every step's batch, as a pure function of the arguments and the step number."""
 
+import dataclasses
 import inspect
 import math
 import os
@@ -12,6 +13,7 @@ from stepfeed.batch.batch import Batch
 from stepfeed.batch.layout import Layout
 from stepfeed.cache.store import Cache
 from stepfeed.documents import Span
+from stepfeed.encode.images.vision import MOST_PIXELS, processor_of
 from stepfeed.encode.options import Encoding
 from stepfeed.encode.tokenizer.base import Tokenizer
 from stepfeed.encode.tokenizer.loading import load_tokenizer
@@ -47,6 +49,8 @@ from stepfeed.workers import default_workers
 if TYPE_CHECKING:
     from stepfeed.feed.dataset import Board, FeedDataset
     from stepfeed.teacher import Teacher
+
+_BESIDE_IMAGES = ("image_sizes", "ocr_labels", "reading_order", "videos", "video_sizes")
 
 
 class Feed:
@@ -88,6 +92,10 @@ class Feed:
         split_turns: bool = True,
         word_positions: bool = False,
         keep_fields: Sequence[str] = (),
+        processor: Any = None,
+        image_root: str | os.PathLike[str] | None = None,
+        allow_images_from: Sequence[str | os.PathLike[str]] = (),
+        max_image_pixels: int = MOST_PIXELS,
         teacher: "Teacher | None" = None,
         rank: int | None = None,
         world_size: int | None = None,
@@ -121,6 +129,11 @@ class Feed:
             import_torch().from_numpy if check_choice("tensors", tensors, ("torch", "numpy")) == "torch" else None
         )
         encoding = Encoding.of_feed(self._arguments)
+        if processor is not None:
+            kept = tuple(dict.fromkeys((*keep_fields, *_BESIDE_IMAGES)))
+            encoding = dataclasses.replace(encoding, processor=processor_of(processor), keep_fields=kept)
+            tokenizer = encoding.tokenizer(tokenizer)
+        self._encoding = encoding
         loading = Loading(
             seed if shuffle else None,
             check_int("shuffle_window", shuffle_window, 1),
@@ -141,7 +154,7 @@ class Feed:
         self._tokenizer = loaded
         pad_id = default_pad_id(loaded) if pad_id is None else pad_id
         extras = dict.fromkeys(WORD_FEATURES if word_positions else (), "int64")
-        self._layout = Layout(pad_id, multiple, extras, tuple(keep_fields), packed, to_torch)
+        self._layout = Layout(pad_id, multiple, extras, tuple(encoding.keep_fields), packed, to_torch)
         self._options = {
             "seed": seed,
             "shuffle": shuffle,
@@ -152,9 +165,10 @@ class Feed:
         }
         self._streams = Streams(loading)
         weakref.finalize(self, self._streams.stop)
-        self._ahead = None if teacher is None else Ahead(teacher, split == "train", seed, loading)
-        if self._ahead is not None:
-            weakref.finalize(self, self._ahead.attacher.stop)
+        self._ahead: Ahead | None = None
+        if teacher is not None or processor is not None:
+            self._ahead = Ahead(teacher, encoding.vision(loaded), split == "train", seed, self._streams)
+            weakref.finalize(self, self._ahead.stop)
         self._stats, self._warned = Stats(), set[str]()
         self._resumed: State | None = None
         self._follow([self._terms], self._pools)
@@ -197,7 +211,7 @@ class Feed:
 
     @property
     def teacher(self) -> "Teacher | None":
-        return None if self._ahead is None else self._ahead.attacher.teacher
+        return self._ahead.attacher.teacher if self._ahead and self._ahead.attacher else None
 
     def __iter__(self) -> Iteration:
         """Starts at step 0; the first one after `load_state_dict` starts at the saved step."""
@@ -215,7 +229,7 @@ class Feed:
         """That step's batch. The position does not move."""
         rank, world_size = coordinates(*self._coordinates)
         planned = self._planned(step, rank, world_size)
-        return planned[0] if self._ahead is None else self._ahead.alone(*planned, rank)
+        return planned[0] if self._ahead is None else self._ahead.alone(*planned, (rank, world_size))
 
     def explain(self, step: int) -> list[Span]:
         """The spans of the whole step, over all ranks, each with its file and line."""
@@ -279,7 +293,7 @@ class Feed:
         pools = zip(self._numbered, self._passes(self._step - 1, self._positions), strict=True)
         passes = {name: done for pool, done in pools if pool is not None for name in pool.names}
         report = self._stats.report(passes, self._streams.skipped.counts())
-        teacher = {} if self._ahead is None else {"teacher": self._ahead.attacher.stats()}
+        teacher = {"teacher": self._ahead.attacher.stats()} if self._ahead and self._ahead.attacher else {}
         return report | {"encoded_chunks": self._streams.encoded_chunks} | teacher
 
     def progress(self) -> float | None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from stepfeed.batch.window import Window
 from stepfeed.documents import Array, Documents, Extent, offsets_of
-from stepfeed.errors import StepfeedError
+from stepfeed.errors import ConfigError, StepfeedError
 from stepfeed.feed.bad_records import Bad, Policy
 from stepfeed.feed.fetcher import Fetcher, Pending
 from stepfeed.feed.pool import Pool
@@ -161,6 +161,10 @@ class Loader:
         """Each document's length, and how much of it is kept."""
         lengths = np.concatenate([encoded.lengths for encoded in documents])
         packer = self._packer
+        if packer.packing == "concat" and any(encoded.counts.get("images") for encoded in documents):
+            raise ConfigError(
+                f'{self._pool.label} has images, which packing="concat" would cut. Use "whole" or "none".'
+            )
         if packer.packing != "concat" and packer.too_long == "raise" and lengths.max(initial=0) > packer.seq_len:
             at, firsts = int((lengths > packer.seq_len).argmax()), offsets_of(list(map(len, documents)))
             number = int(firsts.searchsorted(at, "right")) - 1

@@ -14,6 +14,7 @@ import numpy as np
 from stepfeed.cache.store import Key
 from stepfeed.documents import Documents, digest
 from stepfeed.encode.encoder import Encoder
+from stepfeed.encode.images.vision import Vision
 from stepfeed.encode.options import Encoding
 from stepfeed.encode.selection import TransformFailed
 from stepfeed.encode.tokenizer.base import Backend, Tokenizer
@@ -75,7 +76,16 @@ class Pool:
 
     def encode(self, chunk: Chunk, records: Records) -> Documents:
         with self._blaming(chunk):
-            return self._encoders[chunk.source].encode(records, self._backends[chunk.source])
+            return self._encoders[chunk.source].encode(records, chunk.file, self._backends[chunk.source])
+
+    def inline_images(self, chunk: Chunk, records: Records) -> dict[int, list[bytes | None]]:
+        with self._blaming(chunk):
+            return self._encoders[chunk.source].inline_images(records)
+
+    def vision(self, chunk: Chunk) -> Vision:
+        vision = self._encoders[chunk.source].vision
+        assert vision is not None
+        return vision
 
     def in_place(self, chunk: Chunk) -> Documents | None:
         """Local token arrays need neither encoding nor a copy in the cache."""
@@ -118,7 +128,7 @@ class Pool:
     def _wish(self, number: int, source: Source) -> tuple[str, str]:
         packing = check_choice("packing", source.packing or self._defaults.packing, ("auto", *PACKINGS))
         too_long = check_choice("too_long", source.too_long or self._defaults.too_long, TOO_LONG)
-        masked = self._starts_masked(number)
+        masked = self._starts_masked(number) or self._encoders[number].vision is not None
         return ("whole" if masked else "concat") if packing == "auto" else packing, too_long
 
     def _starts_masked(self, number: int) -> bool:
@@ -129,7 +139,7 @@ class Pool:
             with self._blaming(chunk):
                 for line, record in self.chunks.records(chunk):
                     try:
-                        if (masked := self._encoders[number].has_mask(line, record)) is not None:
+                        if (masked := self._encoders[number].has_mask(line, record, chunk.file)) is not None:
                             return masked
                         filtered = True
                     except BadRecord as error:

@@ -13,6 +13,7 @@ from stepfeed.plan.steps import Run
 _KINDS = (
     "tokens",
     "records",
+    "images",
     "filtered",
     "bad_records",
     "truncated",
@@ -27,7 +28,7 @@ _KINDS = (
 )
 _WARNINGS = {
     "truncated": 'document(s) of {} are longer than seq_len and were truncated. Raise seq_len, or set too_long="drop"',
-    "dropped": "document(s) of {} were dropped: too long, or without a target within seq_len. Raise seq_len",
+    "dropped": "document(s) of {} were dropped: too long, with images or no target within seq_len. Raise seq_len",
     "dropped_reasoning": "turn(s) of {} lose their reasoning, as split_turns=False keeps what the template renders",
 }
 

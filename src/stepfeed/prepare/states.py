@@ -12,6 +12,7 @@ from typing import Any
 from stepfeed.errors import EngineError, StorageError, printable
 from stepfeed.feed.explain import spans_of
 from stepfeed.feed.feed import Feed
+from stepfeed.feed.pictured import Inline, pictured_spans
 from stepfeed.notices import Notices
 from stepfeed.once import Once
 from stepfeed.recipe import Recipe
@@ -62,7 +63,7 @@ def _orders(recipe: Recipe, feed: Feed, progress: Callable[[float], None]) -> It
     recut = _is_recut(feed)
     if recut and feed._epochs == feed._max_steps == math.inf:
         raise recipe.error('an endless run with packing "concat" has endless spans. Set data.max_steps or packing.')
-    rank, world_size = feed.rank, feed.world_size
+    rank, world_size, inline = feed.rank, feed.world_size, Inline()
     used = [any(share for _, share in schedule) for schedule in feed._terms.weights or [((0, 1.0),)]]
     for step in itertools.count():
         try:
@@ -71,8 +72,9 @@ def _orders(recipe: Recipe, feed: Feed, progress: Callable[[float], None]) -> It
             return
         rows = range(rank * len(batch["input_ids"]), (rank + 1) * len(batch["input_ids"]))
         spans = Once(partial(spans_of, found, windows, rows)).get
-        for number, place in enumerate(batch.places()):
-            yield Order(batch["input_ids"][place.index], spans, number, None)
+        pictured = pictured_spans(found, windows, rows, inline)
+        for number, (place, images) in enumerate(zip(batch.places(), pictured, strict=True)):
+            yield Order(batch["input_ids"][place.index], spans, number, None, images.shown if images else None)
         passes = min(done for done, drawn in zip(feed._passes(step, found.after), used, strict=True) if drawn)
         progress(min(max((step + 1) / feed._max_steps, passes / (feed._epochs if recut else 1)), 1))
         if passes >= 1 and not recut:

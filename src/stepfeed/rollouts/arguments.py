@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from stepfeed.encode.chat.prompter import Prompter
+from stepfeed.encode.images.vision import processor_of
+from stepfeed.encode.options import Encoding
 from stepfeed.encode.tokenizer.base import Tokenizer
 from stepfeed.engines.generation import Sampling
 from stepfeed.engines.launch import Launch
@@ -43,6 +45,13 @@ def task(given: Mapping[str, Any]) -> Task:
         raise ConfigError("min_group_size cannot be above group_size.")
     timeouts = [check_amount(name, given[name]) for name in ("reward_timeout", "episode_timeout")]
     return Task(given["reward"], given["play"], given["group_filter"], given["min_group_size"], *timeouts)
+
+
+def encoding(given: Mapping[str, Any]) -> Encoding:
+    unused = {"drop_unknown": False, "word_positions": False, "keep_fields": (), "role_markers": False}
+    unused |= {"train_on": "all", "split_turns": True, "val_fraction": 0.0, "split": "train"}
+    processor = None if given["processor"] is None else processor_of(given["processor"])
+    return Encoding.of_feed({**given, **unused, "processor": processor})
 
 
 def sampling(given: Mapping[str, Any], model: Model, tokenizer: Tokenizer) -> Sampling:
@@ -99,7 +108,7 @@ def check_first_prompt(prompts: Prompts, prompter: Prompter) -> None:
     errors = []
     for prompt in filter(None, map(prompts.at, range(_FIRST_PROMPTS))):
         try:
-            prompter.opening(prompt.fields)
+            prompter.opening(prompt.fields, prompt.data)
             return
         except BadRecord as bad:
             errors.append(DataError(bad.reason, prompt.file, prompt.line))

@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from stepfeed.encode.chat.prompter import Prompter
+from stepfeed.encode.chat.prompter import Opening, Prompter
 from stepfeed.encode.tokenizer.base import Tokenizer
 from stepfeed.engines.generation import Request, Sampling, Segment
 from stepfeed.errors import BadRecord, EngineError, check_int
 from stepfeed.plan.shuffle import key_of
 from stepfeed.rollouts.episode import NOT_GENERATED, Episode, Rejected
+from stepfeed.rollouts.prompts import Prompt
+from stepfeed.workers import in_thread
 
 if TYPE_CHECKING:
     from stepfeed.rollouts.fleet import Fleet, Replica
@@ -36,17 +38,19 @@ class Generation(NamedTuple):
 
 
 class Client:
-    def __init__(self, shared: Generation, fleet: "Fleet", fields: Mapping[str, Any], key: tuple[int, ...]) -> None:
+    def __init__(self, shared: Generation, fleet: "Fleet", prompt: Prompt, key: tuple[int, ...]) -> None:
         """`key` is the seed, the group and the episode's number in it."""
-        self._shared, self._fleet, self._fields, self._key = shared, fleet, fields, key
+        self._shared, self._fleet, self._prompt, self._key = shared, fleet, prompt, key
         self._home: Replica | None = None
         self._requests, self._full = itertools.count(), set[Episode]()
 
     async def generate(self, prompt: Any = None, *, max_new_tokens: int | None = None) -> Episode:
         """Answer the record's own prompt; or else messages, plain text, or a mapping like a record."""
-        fields = self._fields if prompt is None else prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
+        fields = (
+            self._prompt.fields if prompt is None else prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
+        )
         try:
-            opening = self._shared.prompter.opening(fields)
+            opening = await self._opening(fields)
         except BadRecord as bad:
             raise Rejected("bad_record", bad.reason) from None
         if (size := len(opening.ids)) >= self._shared.seq_len:
@@ -82,6 +86,24 @@ class Client:
         )
         return await self._answer(longer, max_new_tokens)
 
+    async def _opening(self, fields: Mapping[str, Any]) -> Opening:
+        """Images are read and decoded in a thread, and once for a whole group."""
+        prompter, prompt = self._shared.prompter, self._prompt
+        if prompter.vision is None:
+            return prompter.opening(fields, None)
+
+        def opened() -> Opening:
+            opening = prompter.opening(fields, prompt.data)
+            if opening.shown is not None:
+                opening.shown.check()  # or the trainer would be the first to find that one is damaged
+            return opening
+
+        if fields is not prompt.fields:
+            return await asyncio.wrap_future(in_thread(opened))
+        if not prompt.opened:
+            prompt.opened.append(in_thread(opened))
+        return await asyncio.wrap_future(prompt.opened[0])
+
     async def _answer(self, episode: Episode, max_new_tokens: int | None) -> Episode:
         shared, start, began = self._shared, len(episode.input_ids), time.monotonic()
         wanted = shared.max_new_tokens if max_new_tokens is None else check_int("max_new_tokens", max_new_tokens, 1)
@@ -96,6 +118,8 @@ class Client:
             else:
                 reason = "length" if len(episode.input_ids) == limit and segment.reason == "abort" else segment.reason
         episode.tokens = tokens = episode.input_ids[start:]
+        if (vision := shared.prompter.vision) is not None and vision.token_id in tokens:
+            raise Rejected("image_token", "the policy generated an image token, for which there are no pixels")
         episode.text = shared.tokenizer.decode(tokens[:-1] if tokens[-1] in shared.sampling.stop_ids else tokens)
         episode.messages.append({"role": "assistant", "content": episode.text})
         has_tools = episode._opening.conversation is not None and episode._opening.conversation.tools
@@ -107,6 +131,7 @@ class Client:
         sampling, size = self._shared.sampling, len(episode.input_ids)
         if sampling.min_new_tokens:
             sampling = dataclasses.replace(sampling, min_new_tokens=max(sampling.min_new_tokens - (size - start), 0))
+        opening = episode._opening
         known = 0 if episode.routed_experts is None else len(episode.routed_experts)
         return Request(
             list(episode.input_ids),
@@ -115,6 +140,8 @@ class Client:
             key_of(*self._key, next(self._requests)) >> 33,  # every server takes 31 bits
             known if self._shared.routed_experts else None,
             self._ends_in_stop if sampling.stop else None,
+            opening.shown,
+            opening.compact and opening.compact + episode.input_ids[len(opening.ids) :],
         )
 
     def _stop_in(self, tokens: list[int]) -> int | None:

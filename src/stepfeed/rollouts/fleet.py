@@ -33,6 +33,8 @@ class Place(Protocol):
     async def connect(self) -> Generator:
         """The handshake."""
 
+    async def ping(self) -> None: ...
+
     async def close(self) -> None: ...
 
 
@@ -267,7 +269,7 @@ class Fleet:
             await asyncio.sleep(_WATCH_SECONDS)
             if replica.requests and not self._paused:
                 try:
-                    await _quickly(replica.place.name, replica.place.connect())
+                    await _quickly(replica.place.name, replica.place.ping())
                 except Unavailable:
                     self._lose(replica)
                 except StepfeedError:

@@ -2,16 +2,19 @@
 
 `pending/<group>.chunk` holds a group that no step has taken yet. `steps/<step>.chunk` holds a step's groups, and
 `steps/<step>.json`, which is written last, the rest. Steps that a resume takes back move to `abandoned/`.
+`images/` has the prompts' images.
 """
 
 import os
+import threading
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
 import numpy as np
+import xxhash
 
 from stepfeed.cache.format import Damaged, deserialize, serialize
 from stepfeed.documents import Documents, digest
@@ -54,6 +57,7 @@ class Entry(msgspec.Struct, kw_only=True):
 class Journal:
     def __init__(self, folder: Path) -> None:
         self.folder, self._pending, self._steps = folder, folder / "pending", folder / "steps"
+        self._adding = threading.Lock()
 
     def entry(self, step: int) -> Entry | None:
         path = self._steps / f"{step:08}.json"
@@ -80,6 +84,24 @@ class Journal:
     def add(self, group: int, terms: str, documents: Documents) -> None:
         with self._writing():
             write_durably(self._pending / f"{group}.chunk", serialize(terms, "", documents))
+
+    def add_images(self, images: Mapping[str, bytes]) -> None:
+        """By their digests. A step must be replayable whatever becomes of the prompts' files."""
+        with self._writing(), self._adding:
+            (self.folder / "images").mkdir(exist_ok=True)
+            for name, data in images.items():
+                if not (path := self.folder / "images" / name).exists():
+                    write_durably(path, data)
+
+    def image(self, name: str) -> bytes:
+        path = self.folder / "images" / name
+        try:
+            data = path.read_bytes()
+        except OSError as error:
+            raise _damaged(path, str(error.strerror)) from None
+        if xxhash.xxh3_128_hexdigest(data) != name:
+            raise _damaged(path, "its checksum is wrong")
+        return data
 
     def discard(self, groups: Sequence[int]) -> None:
         for group in groups:

@@ -24,7 +24,11 @@ class AtUrl:
 
     async def connect(self) -> Generator:
         card = await card_of(self._server, self._model, self._served_name)
-        return (Sglang if card.owned_by == "sglang" else Vllm)(self._server, card, self._model)
+        await (engine := (Sglang if card.owned_by == "sglang" else Vllm)(self._server, card, self._model)).greet()
+        return engine
+
+    async def ping(self) -> None:
+        await card_of(self._server, self._model, self._served_name)
 
 
 class Here:
@@ -42,6 +46,9 @@ class Here:
 
     async def connect(self) -> Generator:
         return self._engine
+
+    async def ping(self) -> None:
+        pass
 
 
 class Places(NamedTuple):

@@ -165,6 +165,13 @@ class Producer:
             self._reject(Rejection(group, file, prompt.line, rejected.kind, reason))
             return
         documents = documents_of(group, prompt, episodes)
+        if images := {
+            name: data
+            for shown in (episode._opening.shown for episode in episodes)
+            if shown
+            for name, data in zip(shown.names, shown.data, strict=True)
+        }:
+            await self._background.blocking(self._journal.add_images, images)
         await self._background.blocking(self._journal.add, group, self._setup.terms, documents)
         self._finished[group], self._streak = documents, []
         self._scheduler.finish(group, versions_in(documents)[0])
@@ -189,4 +196,4 @@ class Producer:
         return DataError(f"{reason} Mend that, or raise max_rejections.", last.file, last.line)
 
     def _client(self, prompt: Prompt, group: int, number: int) -> Client:
-        return Client(self._setup.generation, self._fleet, prompt.fields, (self._setup.seed, group, number))
+        return Client(self._setup.generation, self._fleet, prompt, (self._setup.seed, group, number))

@@ -1,20 +1,21 @@
 """The stream of prompts: a feed that has one record in each step, and so its formats, mixtures and seeded order."""
 
-import base64
 import threading
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from stepfeed.documents import digest
-from stepfeed.encode.chat.prompter import FIELDS
+from stepfeed.encode.chat.prompter import FIELDS, Opening
 from stepfeed.encode.selection import name_of
 from stepfeed.errors import StateMismatchError, check_choice
 from stepfeed.feed.bad_records import SkippedRecord
-from stepfeed.feed.explain import spans_of
+from stepfeed.feed.explain import spans_in, spans_of
 from stepfeed.feed.feed import Feed
 from stepfeed.feed.resume import resume
 from stepfeed.feed.state import parse_state
+from stepfeed.sources.files import File
 from stepfeed.sources.formats.detect import FILE_FORMATS
 from stepfeed.sources.records import Record
 from stepfeed.sources.source import Source, Sources, named_sources
@@ -28,6 +29,9 @@ class Prompt(NamedTuple):
     file: str
     line: int
     epoch: int
+    data: File
+    opened: list[Future[Opening]]
+    """Its group's episodes share what the first of them has read."""
 
 
 class Prompts:
@@ -35,7 +39,11 @@ class Prompts:
         named = named_sources(sources)
         self._renamed = {name: dict(source.fields or {}) for name, source in named.items()}
         for ours in (ours for fields in self._renamed.values() for ours in fields):
-            check_choice("A key of a prompt source's fields", ours, (*FIELDS, "system", "tools", "input", *_ANSWERS))
+            check_choice(
+                "A key of a prompt source's fields",
+                ours,
+                (*FIELDS, "system", "tools", "input", "images", "image", *_ANSWERS),
+            )
         own: dict[str, Any] = {
             "seq_len": 2,
             "batch_size": 1,
@@ -73,10 +81,12 @@ class Prompts:
             except IndexError:
                 return None
             [span], [record] = spans_of(step, windows), batch.fields["record"]
+            [(_, loaded, at)] = spans_in(step, windows)
+            data = loaded.chunks[loaded.window.places[at, 0]].file
         renamed = {ours: record.get(theirs) for ours, theirs in self._renamed[span.source].items()}
         hidden = FIELDS if renamed.keys() & FIELDS else ()
         fields = {name: value for name, value in record.items() if name not in hidden} | renamed
-        return Prompt(record, fields, span.source, span.file, span.line, batch.epoch)
+        return Prompt(record, fields, span.source, span.file, span.line, batch.epoch, data, [])
 
 
 _ANSWERS = ("answer", "completion", "output")  # so that one Source serves fine-tuning too
@@ -90,7 +100,7 @@ class _Carrier:
 
     def __call__(self, record: Record) -> Record | None:
         kept = record if self.transform is None else self.transform(record)
-        return kept and {"input_ids": [0, 0], "record": _as_json(kept)}
+        return kept and {"input_ids": [0, 0], "record": kept}
 
     def __getattr__(self, name: str) -> str:
         if name != "__qualname__":
@@ -109,13 +119,3 @@ def _carrying(name: str, source: Source) -> Source:
         version=source.version or "prompts",
         storage_options=source.storage_options,
     )
-
-
-def _as_json(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {str(key): _as_json(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_as_json, value))
-    if isinstance(value, bytes):
-        return base64.b64encode(value).decode()
-    return value.tolist() if hasattr(value, "tolist") else value

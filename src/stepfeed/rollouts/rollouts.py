@@ -20,7 +20,7 @@ from stepfeed.batch.batch import Batch
 from stepfeed.cache.inventory import local_folder
 from stepfeed.documents import digest
 from stepfeed.encode.chat.prompter import Prompter
-from stepfeed.encode.options import Encoding
+from stepfeed.encode.images.vision import MOST_PIXELS
 from stepfeed.encode.tokenizer.loading import load_tokenizer
 from stepfeed.engines.launch import Launch
 from stepfeed.engines.model import Model
@@ -28,6 +28,7 @@ from stepfeed.engines.server import Connection, base_urls
 from stepfeed.errors import ConfigError, check_choice, check_flag, check_int, printable, warn
 from stepfeed.feed import schedules
 from stepfeed.feed.feed import default_pad_id
+from stepfeed.feed.pixels import Decoder
 from stepfeed.feed.ranks import coordinates
 from stepfeed.feed.state import compact
 from stepfeed.notices import Notices
@@ -48,6 +49,7 @@ from stepfeed.rollouts.steps import EpisodeSpan, Packed
 from stepfeed.rollouts.transports import Transport
 from stepfeed.rollouts.weights import Weights
 from stepfeed.sources.source import Sources, named_sources
+from stepfeed.workers import default_workers
 
 
 class Rollouts:
@@ -94,6 +96,10 @@ class Rollouts:
         chat_template: str | os.PathLike[str] | None = None,
         template_args: Mapping[str, Any] | None = None,
         escape_special_tokens: bool = False,
+        processor: Any = None,
+        image_root: str | os.PathLike[str] | None = None,
+        allow_images_from: Sequence[str | os.PathLike[str]] = (),
+        max_image_pixels: int = MOST_PIXELS,
         on_bad_record: str = "raise",
         packing: str = "whole",
         urls: str | Sequence[str] = (),
@@ -140,11 +146,9 @@ class Rollouts:
         )
         self._transport = arguments.transport(transport, self._places.are_embedded, rules.max_staleness)
         self._transport.folder = self._journal.folder.parent / "weights"
-        given["tokenizer"] = policy.name if tokenizer is None else tokenizer
+        self._encoding = encoding = arguments.encoding(given)
+        given["tokenizer"] = policy.name if (own_tokenizer := encoding.tokenizer(tokenizer)) is None else own_tokenizer
         self._tokenizer = load_tokenizer(given["tokenizer"], None, local_folder(cache_dir)[0])
-        encoding = Encoding(
-            False, False, (), escape_special_tokens, chat_template, template_args, False, "all", True, 0, "train"
-        )
         sampling, prompter = arguments.sampling(given, policy, self._tokenizer), Prompter(encoding, self._tokenizer)
         if check_flag("routed_experts", routed_experts) and not policy.experts_per_token:
             raise ConfigError(f"routed_experts needs a mixture of experts, and {printable(policy.name)} is none.")
@@ -171,6 +175,9 @@ class Rollouts:
         self._version: int | None = 0
         self._loads, self._reuses = 0, False
         self._side: Leader | Follower | None = None
+        self._decoder = None if prompter.vision is None else Decoder(prompter.vision, default_workers(), None)
+        if self._decoder is not None:
+            weakref.finalize(self, self._decoder.stop)
 
     @classmethod
     def from_recipe(cls, path: str | os.PathLike[str] | Recipe, **overrides: Any) -> Self:
@@ -332,6 +339,8 @@ class Rollouts:
             self._finalizer()
             self._version, self._loads, self._reuses = None if self.step else 0, self._loads + 1, True
         self._setup.prompts.feed.close()
+        if self._decoder is not None:
+            self._decoder.close()
 
     def __enter__(self) -> Self:
         return self
@@ -375,9 +384,13 @@ class Rollouts:
         return Packed(entry.after.step - 1, self._journal.documents(entry), entry.seq_len, entry.packing, entry.key)
 
     def _batch(self, packed: Packed) -> Batch:
-        return packed.batch(
-            default_pad_id(self._tokenizer), self._arguments["tensors"], *coordinates(*self._coordinates)
-        )
+        place = coordinates(*self._coordinates)
+        batch = packed.batch(default_pad_id(self._tokenizer), self._arguments["tensors"], *place)
+        if self._decoder is not None:
+            packed.add_pixels(batch, self._decoder, self._journal.image, *place)
+        elif any(one["images"] for one in packed.about):
+            raise ConfigError(f"Step {batch.step} has images, so its batch needs the processor. Pass it.")
+        return batch
 
     def _count(self, packed: Packed, batch: Batch, seconds: float) -> None:
         positions, self._last_step = packed.rows * batch["input_ids"].shape[1], packed.figures()

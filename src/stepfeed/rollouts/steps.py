@@ -1,18 +1,23 @@
 """Episodes as documents, and a step's documents as a batch: by the same packing and gathering as a feed's."""
 
+import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from stepfeed.batch.arrays import as_torch
 from stepfeed.batch.batch import Batch
+from stepfeed.batch.images import join
 from stepfeed.batch.layout import Layout
 from stepfeed.batch.window import Window
 from stepfeed.documents import Documents, Ragged, Span, offsets_of, ranges
 from stepfeed.encode.assemble import Group, assemble
+from stepfeed.encode.drafts import Picture
+from stepfeed.feed.pixels import Decoder, attach
 from stepfeed.plan.packing import Packer
 from stepfeed.plan.phases import Phase
 from stepfeed.plan.steps import Run, Step
@@ -57,12 +62,17 @@ def documents_of(group: int, prompt: Prompt, episodes: Sequence[Episode]) -> Doc
         columns[_EXPERTS], shared["experts"] = rows.reshape(-1).view(f"V{rows[0].nbytes}"), rows.shape[1:]
     own = ("reward", "stop_reason", "text", "seconds", "first_token_seconds", "drafts")
     attachments = [
-        shared | {"advantage": advantage} | {name: getattr(episode, name) for name in own}
+        shared | {"advantage": advantage, "images": _images(episode)} | {name: getattr(episode, name) for name in own}
         for episode, advantage in zip(episodes, advantages.tolist(), strict=True)
     ]
     return assemble(
         [Group(list(range(len(episodes))), columns, offsets_of(lengths))], [group] * len(episodes), attachments, {}, ()
     )
+
+
+def _images(episode: Episode) -> list[tuple[str, int, int]]:
+    shown = episode._opening.shown
+    return [(name, *picture[1:]) for name, picture in zip(shown.names, shown.pictures, strict=True)] if shown else []
 
 
 def joined(parts: Sequence[tuple[Documents, Sequence[int]]]) -> Documents:
@@ -111,6 +121,31 @@ class Packed:
         if tensors == "torch":
             batch.update({key: as_torch(array) for key, array in batch.items()})
         return batch
+
+    def add_pixels(
+        self, batch: Batch, decoder: Decoder, read: Callable[[str], bytes], rank: int, world_size: int
+    ) -> None:
+        """A group's episodes share their images, so each is decoded once."""
+        window, vision, count = self._window, decoder.vision, len(batch["input_ids"])
+        rows = [
+            [
+                tuple(image)
+                for span in range(*window.row_spans[row : row + 2])
+                for image in self.about[window.documents[span]]["images"]
+            ]
+            if row < self.rows
+            else []
+            for row in range(rank * count, (rank + 1) * count)
+        ]
+
+        def outputs(name: str, width: int, height: int) -> Any:
+            return vision.outputs(1, Picture(None, width, height), read(name))
+
+        decoding = {image: decoder.workers().submit(partial(outputs, *image)) for image in set(itertools.chain(*rows))}
+        pixels = join(
+            [[decoding[image].result() for image in row] for row in rows], vision.processor.axes, batch["input_ids"]
+        )
+        attach(batch, vision, decoder.blank.get(), pixels, any(one["images"] for one in self.about), world_size > 1)
 
     def spans(self) -> list[EpisodeSpan]:
         window, spans = self._window, []

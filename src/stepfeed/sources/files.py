@@ -103,3 +103,12 @@ class _Cursor(io.RawIOBase):
 
 def unreadable(path: str, error: OSError) -> DataError:
     return DataError(f"cannot be read ({error.strerror}). Check that it is there and that you may read it.", path)
+
+
+def signature(path: str) -> str:
+    """Changes when a file comes, or is written or made readable."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return ""
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_mode}"

@@ -13,8 +13,10 @@ from stepfeed.sources.files import File, unreadable
 from stepfeed.sources.remote import Remote, is_url, shown
 
 COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
-_BINARY = (".parquet", ".parq", ".pq", ".arrow", ".feather", ".npy", *COMPRESSED)
+_BINARY = (".parquet", ".parq", ".pq", ".arrow", ".feather", ".npy", ".tar", ".tgz", *COMPRESSED)
 _DATA = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", *_BINARY)
+_ARCHIVES = (".tar", ".tgz", *(f".tar{suffix}" for suffix in COMPRESSED))
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
 _NOT_DATA = re.compile(
     r"(readme|licen[cs]e|notice)(\.(md|txt|rst))?|_success|_(common_)?metadata|thumbs\.db|desktop\.ini"
     r"|(dataset_(infos?|dict)|state)\.json",
@@ -58,9 +60,9 @@ def _checked(name: str, describe: Callable[[str], File | None]) -> File:
 
 
 def _of_folder(names: Collection[str], where: str) -> list[str]:
-    """Text files count only where there are no others: beside shards, they are notes."""
+    """Archives and text files count only where there are no others: beside shards, they are downloads and notes."""
     indexes = {name for name in names if name.endswith(".idx")}
-    data, texts, bare, others = list[str](), list[str](), list[str](), list[str]()
+    data, archives, texts, bare, others = (list[str]() for _ in range(5))
     for name in names:
         if name.endswith((".jsonl", ".parquet")):  # spares the checks below for a million shards
             data.append(name)
@@ -70,12 +72,14 @@ def _of_folder(names: Collection[str], where: str) -> list[str]:
             continue
         if ".txt" in base and (base.endswith(".txt") or base.rpartition(".txt")[2] in COMPRESSED):
             texts.append(name)
-        elif (base.endswith(_DATA) and not base.endswith(".tar.gz")) or name[:-4] + ".idx" in indexes:
+        elif base.endswith(_ARCHIVES):
+            archives.append(name)
+        elif base.endswith(_DATA) or name[:-4] + ".idx" in indexes:
             data.append(name)
-        elif not base.endswith(".md"):
+        elif not base.endswith((".md", *IMAGE_SUFFIXES)):
             (others if "." in base else bare).append(name)
-    found = data or texts or bare
-    if found and (unread := [name for kind in (texts, bare, others) if kind is not found for name in kind]):
+    found = data or archives or texts or bare
+    if found and (unread := [name for kind in (archives, texts, bare, others) if kind is not found for name in kind]):
         warn(
             f"{len(unread)} file(s) in {printable(where)} are not read, such as {printable(min(unread))}. "
             "Use a glob to choose the files yourself."

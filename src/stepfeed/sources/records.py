@@ -1,8 +1,10 @@
 """Records, their limits, and the parsing of one in JSON."""
 
+import base64
 import codecs
+import io
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import msgspec
@@ -45,6 +47,23 @@ def parse_text(data: bytes) -> Record | BadRecord | None:
     except UnicodeDecodeError as error:
         return not_utf8(error.start)
     return {"text": text} if text and not text.isspace() else None
+
+
+def image_bytes(image: Any) -> bytes:
+    """An image of PIL as a file, without loss."""
+    exif, stream = image.getexif(), io.BytesIO()
+    (image.convert("RGB") if image.mode in ("CMYK", "YCbCr") else image).save(
+        stream, "PNG", compress_level=1, exif=exif
+    )
+    return stream.getvalue()
+
+
+def plain_value(value: Any, other: Callable[[Any], Any] = str) -> Any:
+    """What stands in JSON for a value that it has no type for. Bytes and images become base64."""
+    value = image_bytes(value) if hasattr(value, "getexif") else value
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return value.tolist() if hasattr(value, "tolist") else other(value)
 
 
 def not_utf8(at: int) -> BadRecord:

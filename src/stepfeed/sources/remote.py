@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any, TypeVar
 
 from stepfeed.documents import digest
@@ -121,7 +122,9 @@ class RemoteFile(File):
 
 
 def _version(info: Mapping[str, Any]) -> str:
-    return next((str(info[key]).strip('"') for key in _VERSION_KEYS if info.get(key)), "")
+    found = next((info[key] for key in _VERSION_KEYS if info.get(key)), "")
+    # A listing and a file's own entry may give one time in two types.
+    return str(found.timestamp() if isinstance(found, datetime) else found).strip('"')
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -47,6 +47,7 @@ class Source:
     train_on: str | None = None
     split_turns: bool | None = None
     escape_special_tokens: bool | None = None
+    image_root: Path | None = None
 
     def __post_init__(self) -> None:
         if not (os.fspath(self.path) if isinstance(self.path, str | os.PathLike) else are_records(self.path)):

@@ -47,9 +47,11 @@ class Attacher:
             self._supply = self._new_supply()
         return self._supply
 
-    def start(self, batch: Batch, first_row: int, spans: Callable[[], Sequence[Span]]) -> "Filling":
-        """`first_row` is the batch's place in its step. `spans` gives its own, in order."""
-        return Filling(self, batch, (self._seed, "transform", batch.step), first_row, Once(spans).get)
+    def start(
+        self, batch: Batch, first_row: int, spans: Callable[[], Sequence[Span]], shown: Sequence[Any]
+    ) -> "Filling":
+        """`first_row` is the batch's place in its step. `spans` gives its own, in order, and `shown` their images."""
+        return Filling(self, batch, (self._seed, "transform", batch.step), first_row, Once(spans).get, shown)
 
     def stats(self) -> dict[str, int]:
         counts = self._counts + self._notices.counts
@@ -74,6 +76,7 @@ class Filling:
         key: tuple[Any, ...],
         first_row: int,
         spans: Callable[[], Sequence[Span]],
+        shown: Sequence[Any],
     ) -> None:
         self._attacher, self._batch, self._spans = attacher, batch, spans
         self._supply, self._places = attacher.supply(), batch.places()
@@ -81,7 +84,7 @@ class Filling:
         ids = as_numpy(batch["input_ids"])
         self._slots = [_Slot(sheet, place) for place in self._places]
         self._orders = [
-            Order(ids[place.index].copy(), spans, number, slot.deliver)
+            Order(ids[place.index].copy(), spans, number, slot.deliver, shown[number] if shown else None)
             for number, (place, slot) in enumerate(zip(self._places, self._slots, strict=True))
         ]
         self._futures = list(map(self._supply.order, self._orders))

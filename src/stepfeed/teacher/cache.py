@@ -22,8 +22,9 @@ class StatesCache:
         self._about = f"states of {printable(teacher.model.name)}, layers {list(teacher.slots)}"
         self.limit = Limit(folder, STATES, teacher.cache_limit)
 
-    def path(self, ids: Array) -> Path:
-        name = xxhash.xxh3_128_hexdigest(bytes_of(ids.astype(np.dtype("<i8"), copy=False)))
+    def path(self, ids: Array, images: str) -> Path:
+        """`images` names them, since all of one size have the same ids."""
+        name = xxhash.xxh3_128_hexdigest(ids.astype(np.dtype("<i8")).tobytes() + images.encode())
         return self._group / name[:2] / f"{name}.safetensors"
 
     def read(self, path: Path) -> States | None:

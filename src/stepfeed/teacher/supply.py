@@ -11,15 +11,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from stepfeed.documents import Array, Span
+from stepfeed.encode.images.shown import Shown
 from stepfeed.engines.background import Background
 from stepfeed.engines.embedded_states import EmbeddedStates
-from stepfeed.engines.engine import Extractor, Failure, Invalid, States
+from stepfeed.engines.engine import Extractor, Failure, Invalid, Refused, States
 from stepfeed.engines.mooncake import Mooncake
 from stepfeed.engines.pool import EnginePool
 from stepfeed.engines.server import Server
 from stepfeed.engines.transfers import Files, Transfer
 from stepfeed.engines.vllm_states import Extraction, VllmStates
-from stepfeed.errors import ConfigError, EngineError, StepfeedError, StorageError, printable
+from stepfeed.errors import BadRecord, ConfigError, EngineError, StepfeedError, StorageError, printable
 from stepfeed.notices import Notices
 from stepfeed.teacher.cache import StatesCache
 from stepfeed.teacher.samples import check_form, quantized, restored
@@ -41,6 +42,8 @@ class Order(NamedTuple):
     number: int
     deliver: Callable[[Array], None] | None
     """Gets `[tokens, slots, hidden]`, in a worker thread. None only fills the cache."""
+    shown: Callable[[], Shown] | None = None
+    """Reads its images, if it has any."""
 
     def span(self) -> Span:
         return self.spans()[self.number]
@@ -86,7 +89,13 @@ class Supply:
         return error if isinstance(error, Missing | Failure) else future.result()
 
     async def _get(self, order: Order) -> str:
-        path = None if self.cache is None else self.cache.path(order.ids)
+        try:
+            return await self._get_shown(order, order.shown and await self.background.blocking(order.shown))
+        except BadRecord as bad:
+            raise Refused(bad.reason) from None
+
+    async def _get_shown(self, order: Order, shown: Shown | None) -> str:
+        path = None if self.cache is None else self.cache.path(order.ids, shown.key if shown else "")
         # Looking ahead meets the same span again in the next pass, perhaps before the first is cached.
         async with nullcontext() if path is None else self._under_way.setdefault(path, asyncio.Lock()):
             if (path or self._stored) and (origin := await self.background.blocking(self._from_disk, order, path)):
@@ -97,7 +106,7 @@ class Supply:
                 self._model_wanted = True
                 await asyncio.shield(asyncio.wrap_future(self._model))
             async with self._requests:
-                await self._engines().run(partial(self._generate, order, path))
+                await self._engines().run(partial(self._generate, order, shown, path))
             return "generated"
 
     def _from_disk(self, order: Order, path: Path | None) -> str | None:
@@ -125,8 +134,8 @@ class Supply:
             self._notices.add("damaged_files", f"States are generated anew, as {failure}.")
         return None
 
-    async def _generate(self, order: Order, path: Path | None, engine: Extractor) -> None:
-        await self.background.blocking(self._accept, order, path, await engine.hidden_states(order.ids))
+    async def _generate(self, order: Order, shown: Shown | None, path: Path | None, engine: Extractor) -> None:
+        await self.background.blocking(self._accept, order, path, await engine.hidden_states(order.ids, shown))
 
     def _accept(self, order: Order, path: Path | None, states: States) -> None:
         """The batch gets what the cache will give later, so a warm pass equals a cold one."""

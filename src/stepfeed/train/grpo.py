@@ -28,7 +28,11 @@ class Grpo(LanguageModelling):
 
     def loss(self, forward: Callable[..., Any], micro: Batch) -> tuple[Tensor, Tallies]:
         options, targets = self._options, micro.loss_mask[:, 1:]
-        logits = forward(**micro.model_inputs(self.model, labels=False)).logits[:, :-1][targets].float()
+        logits = (
+            forward(**micro.model_inputs(self.model, labels=False))
+            .logits[: len(targets), : targets.shape[1]][targets]
+            .float()
+        )
         ids, sampled, advantages = (micro[key][:, 1:][targets] for key in ("input_ids", "logprobs", "advantages"))
         current = -torch.nn.functional.cross_entropy(logits / self._temperature, ids, reduction="none")
         if self._micro == len(self._proximal):

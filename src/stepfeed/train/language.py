@@ -18,7 +18,8 @@ from stepfeed.train.settings import Settings
 
 class LanguageModelling:
     def __init__(self, settings: Settings, vocabulary: Vocabulary) -> None:
-        model, self.identity = build_model(settings, vocabulary.tokenizer)
+        self.sees_images = vocabulary.processor is not None
+        model, self.identity = build_model(settings, vocabulary.tokenizer, self.sees_images)
         self.model, self._settings, self._saved = model, settings, vocabulary
         self._vocabulary = model.get_input_embeddings().weight.shape[0]
         config = model.config.get_text_config()
@@ -48,7 +49,7 @@ class LanguageModelling:
     def write(self, folder: Path, whole: Mapping[str, torch.Tensor] | None) -> None:
         model = self.model
         if whole is not None:
-            model, _ = build_model(self._settings, self._saved.tokenizer)
+            model, _ = build_model(self._settings, self._saved.tokenizer, self.sees_images)
             model.load_state_dict(whole, strict=False)
         write_pretrained(model, self._saved, self._settings, folder)
 
@@ -58,7 +59,10 @@ class LanguageModelling:
         if own:
             loss: torch.Tensor = outputs.loss
             return loss
-        logits, labels = outputs.logits[:, :-1].flatten(0, 1).float(), micro["labels"][:, 1:].flatten()
+        logits, labels = (
+            outputs.logits[: len(micro["labels"]), : micro["labels"].shape[1] - 1].flatten(0, 1).float(),
+            micro["labels"][:, 1:].flatten(),
+        )
         total = torch.nn.functional.cross_entropy(
             logits, labels.to(logits.device), ignore_index=IGNORE, reduction="sum"
         )

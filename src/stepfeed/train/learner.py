@@ -33,7 +33,9 @@ class Learner:
         else:
             model.to(world.device)
             if world.size > 1:
-                self._forward = DistributedDataParallel(model, gradient_as_bucket_view=True, **_NO_BUFFER_SYNC)
+                self._forward = DistributedDataParallel(
+                    model, gradient_as_bucket_view=True, find_unused_parameters=objective.sees_images, **_NO_BUFFER_SYNC
+                )
         self._parameters = {name: value for name, value in model.named_parameters() if value.requires_grad}
         trained = self._parameters.values()
         groups = [

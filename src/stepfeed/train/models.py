@@ -9,22 +9,30 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from stepfeed.documents import digest
 from stepfeed.encode.tokenizer.base import Tokenizer
+from stepfeed.engines.local import auto_class
 from stepfeed.errors import ConfigError, brief, optional, printable, suggest
 from stepfeed.train.settings import Lora, Settings
 
 _VOCABULARY_MULTIPLE = 64  # matrix kernels are fastest on such sizes
 
 
-def build_model(settings: Settings, tokenizer: Tokenizer | None) -> tuple[Any, dict[str, Any]]:
+def build_model(settings: Settings, tokenizer: Tokenizer | None, sees: bool) -> tuple[Any, dict[str, Any]]:
     """With float32 weights, equal on every rank; and what tells its checkpoints from another model's."""
     transformers.utils.logging.disable_progress_bar()
     torch.manual_seed(settings.seed)
     options = {"dtype": torch.float32, "attn_implementation": settings.attention, "trust_remote_code": False}
     try:
         if settings.model is not None:
-            model = AutoModelForCausalLM.from_pretrained(settings.model, use_safetensors=True, **options)
+            config = AutoConfig.from_pretrained(settings.model, trust_remote_code=False)
+            # Without images, a model that has a class for its text alone does without its tower.
+            kind = (
+                auto_class(config)
+                if sees or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+                else AutoModelForCausalLM
+            )
+            model = kind.from_pretrained(settings.model, use_safetensors=True, **options)
         else:
-            model = AutoModelForCausalLM.from_config(_config(settings.config, tokenizer), **options)
+            model = auto_class(config := _config(settings.config, tokenizer)).from_config(config, **options)
     except ConfigError:
         raise
     except Exception as error:  # transformers raises every kind
@@ -43,6 +51,8 @@ def build_model(settings: Settings, tokenizer: Tokenizer | None) -> tuple[Any, d
         enable({"use_reentrant": False})
     if settings.lora is not None:
         model = _with_lora(model, settings.lora)
+    for part in settings.freeze:
+        _freeze(model, part)
     if not settings.dropout:
         _without_dropout(model)
     return model.train(), msgspec.json.decode(msgspec.json.encode(identity))
@@ -84,6 +94,14 @@ def _with_lora(model: Any, lora: Lora) -> Any:
         raise ConfigError(
             f"train.lora does not fit the model ({brief(str(error), 300)}). Check its modules."
         ) from error
+
+
+def _freeze(model: Any, part: str) -> None:
+    if not (frozen := [value for name, value in model.named_parameters() if f".{part}." in f".{name}."]):
+        parts = {word for name, _ in model.named_modules() for word in name.split(".")[:3] if not word.isdecimal()}
+        raise ConfigError(f"The model has no {brief(part)} for train.freeze. {suggest(part, sorted(parts - {''}))}")
+    for value in frozen:
+        value.requires_grad_(False)
 
 
 def _without_dropout(model: Any) -> None:

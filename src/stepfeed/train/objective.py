@@ -14,6 +14,8 @@ Tallies: TypeAlias = dict[str, torch.Tensor]
 
 class Objective(Protocol):
     model: Any
+    sees_images: bool
+    """Then a step may leave the vision tower unused."""
     identity: dict[str, Any]
     """JSON that tells this model's checkpoints from another's."""
 

@@ -1,8 +1,13 @@
 """Builds the objective that a recipe names."""
 
+import itertools
+from collections.abc import Iterator
+from contextlib import suppress
+
 import numpy as np
 import torch
 
+from stepfeed.batch.batch import Batch
 from stepfeed.documents import Array
 from stepfeed.feed.feed import Feed
 from stepfeed.recipe import Recipe
@@ -36,4 +41,11 @@ def _draft_vocabulary(recipe: Recipe, options: Eagle3, vocabulary: int, resumes:
         return np.arange(min(options.draft_vocab_size, vocabulary))
     whole_steps = {"rank": 0, "world_size": 1, "epochs": None, "max_steps": None, "skip_steps": ()}
     with Feed.from_recipe(recipe, teacher=None, tensors="numpy", **whole_steps) as feed:
-        return commonest(feed, options.draft_vocab_size, vocabulary)
+        return commonest(_planned(feed), options.draft_vocab_size, vocabulary)
+
+
+def _planned(feed: Feed) -> Iterator[Batch]:
+    """Without decoding any image."""
+    with suppress(IndexError):
+        for step in itertools.count():
+            yield feed._planned(step, 0, 1)[0]

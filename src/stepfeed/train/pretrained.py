@@ -1,5 +1,6 @@
 """Writes the model in transformers' format, with the tokenizer and the template that it was trained with."""
 
+import copy
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,6 +8,8 @@ from typing import Any, NamedTuple
 
 import transformers
 
+from stepfeed.encode.images.pretrained import TransformersProcessor
+from stepfeed.encode.images.processor import Processor
 from stepfeed.encode.tokenizer.base import Tokenizer
 from stepfeed.feed.feed import Feed
 from stepfeed.rollouts import Rollouts
@@ -21,16 +24,17 @@ class Vocabulary(NamedTuple):
     given: Any
     tokenizer: Tokenizer | None
     templates: Mapping[str, str]
+    processor: Processor | None
 
     @staticmethod
     def of(data: Feed | Rollouts) -> "Vocabulary":
         given, tokenizer = data._arguments["tokenizer"], data._tokenizer
         if isinstance(data, Rollouts):
-            return Vocabulary(given, tokenizer, data._setup.generation.prompter.templates)
+            return Vocabulary(given, tokenizer, data._setup.generation.prompter.templates, data._encoding.processor)
         # Text beside chats has the stock template too, and never uses it.
         stock = tokenizer.chat_templates if tokenizer else {}
         templates = (own for pool in data._pools for own in pool.chat_templates() if own != stock)
-        return Vocabulary(given, tokenizer, next(templates, stock))
+        return Vocabulary(given, tokenizer, next(templates, stock), data._encoding.processor)
 
 
 def write_pretrained(model: Any, vocabulary: Vocabulary, settings: Settings, folder: Path) -> None:
@@ -41,6 +45,11 @@ def write_pretrained(model: Any, vocabulary: Vocabulary, settings: Settings, fol
     model.save_pretrained(folder)
     for weights in (*folder.glob("*.safetensors"), *folder.with_name("adapter").glob("*.safetensors")):
         shutil.copymode(folder / "config.json", weights)  # safetensors lets only their owner read them
+    if isinstance(vocabulary.processor, TransformersProcessor):  # with the settings and the template of the run
+        processor = copy.copy(vocabulary.processor.loaded)
+        processor.chat_template = vocabulary.templates.get("default")
+        processor.save_pretrained(folder)
+        return
     _write_tokenizer(vocabulary, folder)
     for name in _PROCESSOR_FILES if settings.model else ():
         options = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}

@@ -17,7 +17,16 @@ _TERMS = (
     *("lr", "schedule", "warmup_steps", "decay_steps", "min_lr_ratio"),
     *("weight_decay", "betas", "eps", "clip_norm", "seed", "dropout", "attend_across"),
 )
-_NOT_FOR_DRAFTERS = ("model", "config", "lora", "attention", "attend_across", "dropout", "gradient_checkpointing")
+_NOT_FOR_DRAFTERS = (
+    "model",
+    "config",
+    "lora",
+    "freeze",
+    "attention",
+    "attend_across",
+    "dropout",
+    "gradient_checkpointing",
+)
 
 
 class Lora(msgspec.Struct, kw_only=True):
@@ -53,6 +62,7 @@ class Settings(msgspec.Struct, kw_only=True):
     model: str | None = None
     config: dict[str, Any] | str | None = None
     lora: Lora | None = None
+    freeze: list[str] = []
     attention: str | None = None
     attend_across: bool = False
     dropout: bool = False

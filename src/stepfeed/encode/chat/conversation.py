@@ -1,6 +1,7 @@
 """Reads every shape of chat record into one form."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -8,6 +9,8 @@ from typing import Any, NamedTuple
 from stepfeed.encode.shapes import string
 from stepfeed.errors import BadRecord, brief
 
+IMAGE = "\ufdd2"
+"""A noncharacter that stands where an image belongs. In a message, it is a content part of its own."""
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython", "environment")},
@@ -75,6 +78,9 @@ def read_conversation(shape: str, fields: Mapping[str, Any]) -> Conversation:
         system, first = Message("system", string(fields, "system")), (prompt or messages)[0]
         if first.role != "system" or first.texts != system.texts:
             prompt.insert(0, system)
+    for message in (*prompt, *messages):
+        if any(IMAGE in text for text in message.texts):
+            message.content = [part for text in message.texts for part in re.split(f"({IMAGE})", text) if part]
     tools = [tool for name in ("tools", "functions") if fields.get(name) for tool in _tools(name, fields[name])]
     return Conversation(prompt + messages, tools or None, len(prompt))
 
@@ -163,7 +169,9 @@ def _read_parts(content: object, message: Message) -> None:
         kind = part.get("type", "text")
         text = next((part[key] for key in ("text", "value", *REASONING_KEYS) if part.get(key) is not None), None)
         if kind not in ("text", "input_text", "output_text", *REASONING_KEYS) or not isinstance(text, str):
-            raise BadRecord(f"a content part is {brief(part)}, and only text is supported yet. Remove the part.")
+            raise BadRecord(
+                f"a content part is {brief(part)}, which is not text. Remove it; for images, pass processor."
+            )
         if _weight(dict(part)) == 0 and message.role == "assistant":
             raise BadRecord("a content part has weight 0, and only a whole message can. Move the weight there.")
         if kind in REASONING_KEYS:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from stepfeed.documents import digest
-from stepfeed.encode.chat.conversation import REASONING_KEYS, Call, Message
+from stepfeed.encode.chat.conversation import IMAGE, REASONING_KEYS, Call, Message
 from stepfeed.encode.chat.template import Refused, Spelled, Template
 
 
@@ -31,11 +31,14 @@ class Dialect:
         self._template = template
         self._strings, self._parts = set[str](), set[str]()
         """The roles whose content may be a string, and a list of parts."""
+        self._images = set[str]()
+        """The roles for which the template writes a marker of its own for an image."""
         self._reasoning_key = REASONING_KEYS[0]
         self._string_arguments = self._needs_ids = self._short_ids = self._needs_names = False
         self._empties: list[str | None] = [None, ""]
         """What works as the content of a turn that only calls tools."""
         self._learn_content()
+        self._learn_images()
         self._learn_calls()
         self._learn_reasoning()
 
@@ -62,7 +65,10 @@ class Dialect:
                 return None
         texts = content if isinstance(content, list) else [content or ""]
         if role in self._parts and (isinstance(content, list) or role not in self._strings):
-            return [{"type": "text", "text": text} for text in texts]
+            return [
+                {"type": "image"} if text == IMAGE and role in self._images else {"type": "text", "text": text}
+                for text in texts
+            ]
         return "".join(texts)
 
     def _call(self, call: Call, id: str | None) -> Spelled:
@@ -102,6 +108,21 @@ class Dialect:
                 self._parts.remove(role)
         if "user" not in self._strings:
             self._parts |= {"tool", "developer"}
+
+    def _learn_images(self) -> None:
+        for role in self._parts & {"user", "assistant"}:
+            self._images.add(role)
+            first = [Message("user", "A")] * (role != "user")
+            try:
+                texts = [
+                    self._template.render(self.spell([*first, Message(role, [_SHOWN, *more])]))
+                    for more in ([], [IMAGE])
+                ]
+                shown = "".join(texts[0].split()) != "".join(texts[1].split())
+            except Refused:
+                shown = False
+            if not shown:
+                self._images.remove(role)
 
     def _learn_calls(self) -> None:
         def works(id: str | None = _SHORT_ID, name: bool = True, result: bool = True) -> bool:

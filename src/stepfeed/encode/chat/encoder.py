@@ -44,7 +44,8 @@ class ChatEncoder:
             spelled = json.dumps(markers, ensure_ascii=False)
             templates = {"default": "{% set markers = " + spelled + " %}" + opening + _MARKER_TEMPLATE}
         else:
-            templates = dict(tokenizer.chat_templates)
+            own = getattr(getattr(options.processor, "loaded", None), "chat_template", None)
+            templates = templates_of(own) or dict(tokenizer.chat_templates)
         self.templates = templates
         arguments = _arguments(options.template_args)
         self.identity: dict[str, Any] = {

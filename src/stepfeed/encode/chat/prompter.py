@@ -1,20 +1,27 @@
 """Encodes prompts for generation, and what comes between one generated answer and the next."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from stepfeed.encode.chat.conversation import Call, Conversation, Message, is_listed, read_conversation
 from stepfeed.encode.chat.dialect import Dialect, sentinel
 from stepfeed.encode.chat.encoder import ChatEncoder
 from stepfeed.encode.chat.template import Refused, Template
-from stepfeed.encode.drafts import Text
+from stepfeed.encode.drafts import Picture, Text, Tokens
+from stepfeed.encode.images.files import inline_bytes
+from stepfeed.encode.images.finding import find_images
+from stepfeed.encode.images.shown import Shown
 from stepfeed.encode.options import Encoding
 from stepfeed.encode.shapes import string
 from stepfeed.encode.token_ids import token_draft
 from stepfeed.encode.tokenizer.base import Tokenizer
 from stepfeed.errors import BadRecord, ConfigError, brief
+from stepfeed.sources.files import File
 
 FIELDS = ("input_ids", "messages", "conversations", "prompt", "question", "problem", "instruction", "text")
 """Where a record may have its prompt, in order of precedence."""
@@ -27,23 +34,43 @@ class Opening(NamedTuple):
     messages: list[dict[str, Any]]
     conversation: Conversation | None
     """None unless it went through the chat template."""
+    shown: Shown | None = None
+    compact: list[int] | None = None
+    """With images: the ids with one marker for each, which a server expands itself."""
 
 
 class Prompter:
     def __init__(self, options: Encoding, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._chats = tokenizer, ChatEncoder(options, tokenizer)
         self._escapes, self._backend = options.escape_special_tokens, tokenizer.backend([], "prompts")
-        self.identity, self.templates = self._chats.identity, self._chats.templates
+        self.vision, self.templates = options.vision(tokenizer), self._chats.templates
+        self.identity = self._chats.identity | (self.vision.identity if self.vision else {})
         templates = {name: Template(source, self._chats.variables) for name, source in self.templates.items()}
         self._templates = {name: (template, Dialect(template)) for name, template in templates.items()}
 
-    def opening(self, fields: Mapping[str, Any]) -> Opening:
+    def opening(self, fields: Mapping[str, Any], data: File | None) -> Opening:
+        """Reads its images, whose paths start at the `data` file."""
+        name = _prompt_field(fields)
+        if self.vision is None:
+            if fields.get("images") or fields.get("image"):
+                raise BadRecord("the record has images, which need a processor. Pass one.")
+            return self._opening(name, fields, self._encode)
+        own = {key: fields[key] for key in (name, *_BESIDE, "images", "image") if fields.get(key) is not None}
+        marked, images = find_images(own)
+        vision, pictures = self.vision, self.vision.pictures(images, data)
+        opening = self._opening(name, marked, partial(self._encode, pictures=pictures))
+        if name == "input_ids":
+            vision.checked(Tokens({"input_ids": np.array(opening.ids)}), pictures)
+        if not pictures:
+            return opening
+        found = [
+            inline_bytes(given) or vision.read(picture, data) for given, picture in zip(images, pictures, strict=True)
+        ]
+        compact = None if name == "input_ids" else self._opening(name, marked, self._encode).ids
+        return opening._replace(shown=Shown(vision, pictures, found), compact=compact)
+
+    def _opening(self, name: str, fields: Mapping[str, Any], encode: Callable[..., list[int]]) -> Opening:
         """As in a feed, a plain `prompt` is taken as it is, and a `question` goes through the template."""
-        if (name := next((name for name in FIELDS if fields.get(name) is not None), None)) is None:
-            raise BadRecord(
-                f"the record has the fields {brief(list(fields), 300)}, and a prompt is one of {', '.join(FIELDS)}. "
-                'For another name, use Source(path, fields={"question": "your_field"}).'
-            )
         if name == "input_ids":
             ids = token_draft({name: fields[name]}, False, Counter()).arrays[name].tolist()
             return Opening(ids, [{"role": "user", "content": self._tokenizer.decode(ids)}], None)
@@ -54,7 +81,7 @@ class Prompter:
             )
             value = [{"role": "user", "content": text}]
             if name == "text" or (name == "prompt" and not beside.keys() - {"input"}) or not self._templates:
-                prefix, ids = self._tokenizer.prefix, self._encode(self._hidden(text, self._escapes), plain=True)
+                prefix, ids = self._tokenizer.prefix, encode(self._hidden(text, self._escapes), plain=True)
                 if not ids:
                     raise BadRecord("the prompt is empty. Remove the record.")
                 return Opening(ids if prefix and ids[:1] == prefix[-1:] else prefix + ids, value, None)
@@ -64,7 +91,7 @@ class Prompter:
         )
         while len(hidden.messages) > 1 and hidden.messages[-1].role == "assistant":  # the reference answer
             del hidden.messages[-1], shown.messages[-1]
-        ids = self._encode(self._render(hidden.messages, hidden.tools))
+        ids = encode(self._render(hidden.messages, hidden.tools))
         return Opening(ids, self._template(shown.tools)[1].spell(shown.messages), hidden)
 
     def between(self, opening: Opening, given: object, ended: bool) -> list[int]:
@@ -101,15 +128,20 @@ class Prompter:
     def _hidden(self, value: Any, hide: bool) -> Any:
         return self._chats.specials.hide(value) if hide else value
 
-    def _encode(self, text: str, plain: bool = False) -> list[int]:
+    def _encode(self, text: str, plain: bool = False, pictures: Sequence[Picture] | None = None) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError:
             raise BadRecord("the text holds half of a surrogate pair. Remove that character.") from None
-        specials = self._chats.specials
+        specials, draft = self._chats.specials, Text(text)
         if specials.are_hidden_in(text) or not (plain or self._tokenizer.reads_special_tokens):
-            return list(self._tokenizer.locate_marked([specials.mark(Text(text)).text]).ids.values.tolist())
-        return list(self._backend.encode([text]).values.tolist())
+            draft = specials.mark(draft)
+        if self.vision is not None:
+            draft = self.vision.unexpanded(draft) if pictures is None else self.vision.expanded(draft, pictures, True)
+        located = (
+            self._tokenizer.locate_marked([draft.text]).ids if draft.marked else self._backend.encode([draft.text])
+        )
+        return list(located.values.tolist())
 
 
 def _listed(given: object) -> object:
@@ -125,3 +157,12 @@ def _listed(given: object) -> object:
 def _plain(given: object) -> str:
     messages = read_conversation("messages", {"messages": _listed(given)}).messages
     return "".join(text for message in messages for text in message.texts)
+
+
+def _prompt_field(fields: Mapping[str, Any]) -> str:
+    if (name := next((name for name in FIELDS if fields.get(name) is not None), None)) is None:
+        raise BadRecord(
+            f"the record has the fields {brief(list(fields), 300)}, and a prompt is one of {', '.join(FIELDS)}. "
+            'For another name, use Source(path, fields={"question": "your_field"}).'
+        )
+    return name

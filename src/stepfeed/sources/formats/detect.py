@@ -11,12 +11,26 @@ from stepfeed.sources.formats.lines import Lines, StreamedLines
 from stepfeed.sources.formats.memory import Held, Memory
 from stepfeed.sources.formats.reader import Reader, Reading
 from stepfeed.sources.formats.table import Table, header_cells
+from stepfeed.sources.formats.tar import Tar
 from stepfeed.sources.formats.text import Paragraphs, Text, parse_line
 from stepfeed.sources.formats.token_arrays import Megatron, Npy
 from stepfeed.sources.listing import COMPRESSED
 from stepfeed.sources.records import parse_json
 
-FILE_FORMATS = ("jsonl", "json", "csv", "tsv", "txt", "lines", "paragraphs", "parquet", "arrow", "megatron", "npy")
+FILE_FORMATS = (
+    "jsonl",
+    "json",
+    "csv",
+    "tsv",
+    "txt",
+    "lines",
+    "paragraphs",
+    "parquet",
+    "arrow",
+    "megatron",
+    "npy",
+    "tar",
+)
 
 _MAGIC = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow", b"\x93NUMPY": "npy"}
 _SUFFIXES = {"ndjson": "jsonl", "parq": "parquet", "pq": "parquet", "feather": "arrow", "bin": "megatron"}
@@ -24,7 +38,6 @@ _BINARY = ("parquet", "arrow", "npy", "megatron")
 _REFUSED = {
     rb"version https://git-lfs": "is a Git LFS pointer, not the data. Run `git lfs pull`.",
     rb"PK\x03\x04": "is a zip archive or a spreadsheet. Unpack it, or export it as CSV.",
-    rb"(?s).{257}ustar[\0 ]": "is a tar archive. Unpack it first.",
     rb"\x80[\x02-\x05]": "is a pickle, which stepfeed never opens. Export it as JSONL or Parquet.",
 }
 _OBJECT = re.compile(rb'\s*\{\s*"(\\.|[^"\\])*"\s*:')
@@ -47,6 +60,8 @@ def reader_for(file: File, reading: Reading) -> Reader:
     kind = _kind(content, reading)
     if kind in _BINARY and content.decompressor:
         raise DataError(f"the file is {kind} inside an archive, where it cannot be read. Decompress it.", file.path)
+    if kind == "tar":
+        return Tar(content)
     if kind == "npy":
         return Npy(file, reading.eos)
     if kind in ("parquet", "arrow"):
@@ -66,6 +81,8 @@ def _kind(content: Content, reading: Reading) -> str:
     for magic, kind in _MAGIC.items():
         if head.startswith(magic):
             return kind
+    if head[257:262] == b"ustar" and head[262:263] in b"\0 ":
+        return "tar"
     for pattern, reason in _REFUSED.items():
         if re.match(pattern, head):
             raise DataError(f"the file {reason}", path)

@@ -11,7 +11,7 @@ from stepfeed.documents import digest
 from stepfeed.errors import BadRecord, ConfigError, brief
 from stepfeed.sources.files import File
 from stepfeed.sources.formats.reader import Cuttable, Reading
-from stepfeed.sources.records import Records, parse_json
+from stepfeed.sources.records import Records, parse_json, plain_value
 
 _SAMPLED = 64
 
@@ -84,8 +84,6 @@ def _plain(value: Any) -> Any:
 
 def _as_json(record: Any, number: int, other: Any = str) -> bytes:
     try:
-        return json.dumps(
-            record, default=lambda value: value.tolist() if hasattr(value, "tolist") else other(value)
-        ).encode()
+        return json.dumps(record, default=lambda value: plain_value(value, other)).encode()
     except (TypeError, ValueError, RecursionError) as error:
         raise ConfigError(f"Record {number} of the list is not JSON ({brief(str(error))}). Mend it.") from None

@@ -11,6 +11,7 @@ import safetensors
 import torch
 import transformers
 
+from stepfeed.engines.local import auto_class
 from stepfeed.engines.model import Model
 from stepfeed.errors import ConfigError, StepfeedError, brief, printable
 
@@ -59,7 +60,7 @@ def ends_of(model: Model) -> Ends:
 def _skeleton(model: Model) -> Any:
     config = transformers.AutoConfig.from_pretrained(model.name, revision=model.revision, trust_remote_code=False)
     with torch.device("meta"):
-        return transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config))
+        return auto_class(config).from_config(copy.deepcopy(config))
 
 
 def _reader(model: Model) -> Callable[[str], torch.Tensor]:

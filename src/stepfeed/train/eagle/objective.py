@@ -24,6 +24,8 @@ _BLOCK = ("intermediate_size", "num_attention_heads", "num_key_value_heads", "he
 
 
 class Drafting:
+    sees_images = False
+
     def __init__(self, teacher: Teacher, options: Eagle3, kept: Array, world: World) -> None:
         if not teacher.layers:
             raise ConfigError("A drafter reads the teacher's layers. Name some in teacher.layers, or leave it out.")

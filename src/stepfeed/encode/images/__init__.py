@@ -1,0 +1,1 @@
+"""Images in records: where they are, how many tokens each stands for, and their pixels."""

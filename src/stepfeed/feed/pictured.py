@@ -1,0 +1,97 @@
+"""Finds the images of a batch's spans, and reads their bytes."""
+
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from stepfeed.batch.window import Window
+from stepfeed.documents import Array
+from stepfeed.encode.drafts import MESSAGES, PICTURES, Picture
+from stepfeed.encode.images.shown import Shown
+from stepfeed.errors import BadRecord
+from stepfeed.feed.explain import spans_in
+from stepfeed.feed.loader import Loaded
+from stepfeed.feed.pool import Pool
+from stepfeed.plan.lanes import MOST_LANES
+from stepfeed.plan.steps import Step
+from stepfeed.sources.chunks import Chunk
+from stepfeed.sources.records import Records
+from stepfeed.sources.strands import OpenStrands
+
+
+class Inline:
+    """Images that lie inside their records. The cache has none, so a window's are read again and held while it is."""
+
+    def __init__(self) -> None:
+        self._held = weakref.WeakKeyDictionary[Window, dict[Chunk, Mapping[int, Sequence[bytes | None]]]]()
+        self._strands: dict[Pool, OpenStrands] = {}
+        self._lock = threading.Lock()
+
+    def of(self, loaded: Loaded, chunk: Chunk, line: int) -> Sequence[bytes | None]:
+        with self._lock:
+            held = self._held.setdefault(loaded.window, {})
+            # A strand can only be read in order, so its parts in this window are taken together.
+            alike = (
+                [one for one in loaded.chunks if one[:4] == chunk[:4] and one not in held] if chunk not in held else []
+            )
+            for one in sorted(alike, key=lambda one: one.part or 0):
+                held[one] = loaded.pool.inline_images(one, self._records(loaded.pool, one))
+            return held[chunk].get(line, ())
+
+    def _records(self, pool: Pool, chunk: Chunk) -> Records:
+        if chunk.part is None:
+            return pool.chunks.records(chunk)
+        if pool not in self._strands:
+            self._strands[pool] = OpenStrands(pool.chunks, 2 * MOST_LANES, lambda: True)
+        return self._strands[pool].read(chunk)[0].records()
+
+
+class Pictured(NamedTuple):
+    """A span with images. Its methods block, and raise `BadRecord`."""
+
+    loaded: Loaded
+    chunk: Chunk
+    line: int
+    """In its chunk."""
+    pictures: list[Picture]
+    messages: list[dict[str, Any]] | None
+    inline: Inline
+
+    def data(self, number: int) -> bytes:
+        if (picture := self.pictures[number]).where is not None:
+            return self.loaded.pool.vision(self.chunk).read(picture, self.chunk.file)
+        found = self.inline.of(self.loaded, self.chunk, self.line)
+        if (data := found[number] if number < len(found) else None) is None:
+            raise BadRecord("the record has other images than when it was encoded. A transform must be deterministic.")
+        return data
+
+    def outputs(self, number: int) -> Mapping[str, Array]:
+        return self.loaded.pool.vision(self.chunk).outputs(number + 1, self.pictures[number], self.data(number))
+
+    def shown(self) -> Shown:
+        """For a teacher."""
+        vision, data = self.loaded.pool.vision(self.chunk), list(map(self.data, range(len(self.pictures))))
+        return Shown(vision, self.pictures, data, self.messages)
+
+
+def pictured_spans(step: Step, windows: Sequence[Loaded], rows: range, inline: Inline) -> list[Pictured | None]:
+    """For each span of these rows of the step, in order."""
+    found: list[Pictured | None] = []
+    for _, loaded, span in spans_in(step, windows, rows):
+        window, attached = loaded.window, loaded.window.attachments(span)
+        at, pictures = window.places[span, 0], [Picture(*one) for one in attached.get(PICTURES, ())]
+        line = int(window.chunks[at].lines[window.documents[span]])
+        found.append(
+            Pictured(loaded, loaded.chunks[at], line, pictures, attached.get(MESSAGES), inline) if pictures else None
+        )
+    return found
+
+
+def has_images(step: Step, windows: Sequence[Loaded]) -> bool:
+    """On any rank."""
+    return any(
+        loaded.window.chunks[loaded.window.places[span, 0]].counts.get("images")
+        and PICTURES in loaded.window.attachments(span)
+        for _, loaded, span in spans_in(step, windows)
+    )

@@ -1,0 +1,123 @@
+"""Decodes this rank's images in worker threads, and puts their arrays in the batch."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import CancelledError, Future
+from functools import partial
+from typing import Any
+
+from stepfeed.batch.batch import Batch, Place
+from stepfeed.batch.images import Blank, Images, join
+from stepfeed.documents import Array
+from stepfeed.encode.images.vision import Vision
+from stepfeed.errors import BadRecord, StepfeedError
+from stepfeed.feed.bad_records import Skipped
+from stepfeed.feed.pictured import Pictured
+from stepfeed.feed.pool import TO_SKIP
+from stepfeed.once import Once
+from stepfeed.workers import Workers
+
+STEPS_AHEAD = 3
+Outputs = Mapping[str, Array]
+
+
+class Decoder:
+    def __init__(self, vision: Vision, threads: int, skipped: Skipped | None) -> None:
+        """Without `skipped`, an image that cannot be decoded raises."""
+        self.vision, self.skipped, self._threads = vision, skipped, threads
+        self.blank = Once(lambda: Blank.of(*vision.filler(), vision.processor.axes))
+        self._workers: Workers | None = None
+
+    def workers(self) -> Workers:
+        """Their own, or a window that is being encoded ahead would hold up the step at hand."""
+        if self._workers is None or not self._workers.usable:
+            self._workers = Workers(self._threads)
+        return self._workers
+
+    def stop(self) -> None:
+        if self._workers is not None:
+            self._workers.stop()
+
+    def close(self) -> None:
+        self.stop()
+        if self._workers is not None:
+            self._workers.join()
+
+
+class Decoding:
+    """A batch whose pixels are on their way."""
+
+    def __init__(
+        self, decoder: Decoder, batch: Batch, spans: Sequence[Pictured | None], in_step: bool, shared: bool
+    ) -> None:
+        self._decoder, self._batch, self._workers, self._facts = decoder, batch, decoder.workers(), (in_step, shared)
+        self._spans = [(place, span) for place, span in zip(batch.places(), spans, strict=True) if span is not None]
+        self._futures = [
+            [self._workers.submit(partial(_outputs, span, number)) for number in range(len(span.pictures))]
+            for _, span in self._spans
+        ]
+        # It comes after all that it waits for, so it cannot block the threads.
+        self._joined = self._workers.submit(
+            partial(_joined, batch, self._decoder.vision, self._places(), self._futures)
+        )
+
+    @property
+    def usable(self) -> bool:
+        return self._workers.usable
+
+    def mend(self) -> bool:
+        return False
+
+    def cancel(self) -> None:
+        for future in (self._joined, *(future for own in self._futures for future in own)) if self.usable else ():
+            future.cancel()
+
+    def finish(self) -> Batch:
+        """A span that is lost, here or before, takes its images with it."""
+        batch, decoder, kept, lost = self._batch, self._decoder, list[int](), list[Place]()
+        for number, ((place, span), futures) in enumerate(zip(self._spans, self._futures, strict=True)):
+            if reasons := [one.reason for one in map(_result, futures) if isinstance(one, BadRecord)]:
+                if decoder.skipped is None:
+                    raise span.loaded.pool.chunks.error(span.chunk, span.line, f"{reasons[0]} {TO_SKIP}")
+                decoder.skipped.add_undecoded(span.loaded.pool, span.chunk, span.line, reasons[0])
+                lost.append(place)
+            elif batch["document_ids"][place.row, place.start] >= 0:
+                kept.append(number)
+        joined, places = _result(self._joined), self._places()
+        if len(kept) < len(places):
+            joined = _joined(batch, decoder.vision, [places[n] for n in kept], [self._futures[n] for n in kept])
+        batch.lose(lost)
+        attach(batch, decoder.vision, decoder.blank.get(), joined, *self._facts)
+        return batch
+
+    def _places(self) -> list[Place]:
+        return [place for place, _ in self._spans]
+
+
+def attach(batch: Batch, vision: Vision, blank: Blank, joined: Any, in_step: bool, shared: bool) -> None:
+    (arrays, axes, edges), flags = joined, vision.processor.flags
+    for name in flags:
+        batch[name] = ((batch["input_ids"] == vision.token_id) & batch.token_mask) * 1
+    batch.update(arrays)
+    batch._images = Images(axes, edges, flags, in_step, blank, shared)
+
+
+def _outputs(span: Pictured, number: int) -> Outputs | BadRecord:
+    """Returned, since the traceback of a raised one would keep the window."""
+    try:
+        return span.outputs(number)
+    except BadRecord as bad:
+        return BadRecord(bad.reason)
+
+
+def _joined(batch: Batch, vision: Vision, places: Sequence[Place], futures: Sequence[Sequence[Future[Any]]]) -> Any:
+    rows: list[list[Outputs]] = [[] for _ in batch["input_ids"]]
+    for place, own in zip(places, futures, strict=True):
+        rows[place.row] += [one for one in map(_result, own) if not isinstance(one, BadRecord)]
+    return join(rows, vision.processor.axes, batch["input_ids"])
+
+
+def _result(future: Future[Any]) -> Any:
+    try:
+        return future.result()
+    except CancelledError:
+        raise StepfeedError("The feed was closed while this step was being prepared.") from None
