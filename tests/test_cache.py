@@ -172,7 +172,7 @@ def test_list_and_prune(path, cache, tmp_path):
     run(feed_of(path)), run(feed_of(write_jsonl(tmp_path / "more" / "b.jsonl", numbered([5]))))
     count = len(chunk_files(cache))
     listed = command("cache", "list").stdout.splitlines()
-    assert listed[-1].startswith(f"{count} chunks")
+    assert listed[-1].startswith(f"{count} files")
     [group] = [line.split()[0] for line in listed if line.endswith(str(tmp_path / "more"))]
     command("cache", "prune", "--all", "--dry-run"), command("cache", "prune", "--older-than", 1)
     assert len(chunk_files(cache)) == count
@@ -183,5 +183,5 @@ def test_list_and_prune(path, cache, tmp_path):
     strangers = _strangers(cache, path)
     assert "--to SIZE" in command("cache", "prune", check=False).stderr
     command("cache", "prune", "--all")
-    assert command("cache", "list").stdout.startswith("0 chunks")
+    assert command("cache", "list").stdout.startswith("0 files")
     assert all(file.exists() for file in strangers)

@@ -117,7 +117,7 @@ def test_a_straggler_is_waited_for_or_begun_anew_but_never_stale_or_lost(arena, 
 def test_a_step_whose_handing_out_is_interrupted_is_handed_out_next(arena, monkeypatch):
     rollouts = arena.rollouts(arena.server(), max_staleness=1)
     with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
-        patched.setattr(torch, "as_tensor", lambda array: signal.raise_signal(signal.SIGINT))
+        patched.setattr(torch, "as_tensor", lambda array: signal.default_int_handler(signal.SIGINT, None))
         next(rollouts)
     assert rollouts.state_dict()["step"] == 0 and [next(rollouts).step, next(rollouts).step] == [0, 1]
 
