@@ -63,6 +63,8 @@ class Documents:
     extent: Extent | None = None
     watched: Mapping[str, str] = field(default_factory=dict)
     """The image files that made records bad, each with its `signature`. Mending one outdates the chunk."""
+    special: Sequence[tuple[int, str]] = ()
+    """The line of each record that spells out a special token without escaping, and its first one."""
 
     def __len__(self) -> int:
         return len(self.lines)

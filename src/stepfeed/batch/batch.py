@@ -10,6 +10,7 @@ import numpy as np
 
 from stepfeed.batch.arrays import as_numpy, import_torch
 from stepfeed.batch.images import Images
+from stepfeed.batch.notebook import batch_html
 from stepfeed.documents import IGNORE
 from stepfeed.errors import ConfigError, check_int
 
@@ -84,6 +85,9 @@ class Batch(MutableMapping[str, Any]):
     def __repr__(self) -> str:
         shapes = ", ".join(f"{key}={list(np.shape(value))}" for key, value in self.items())
         return f"Batch(step={self.step}, epoch={self.epoch}, loss_tokens={self.loss_tokens}, {shapes})"
+
+    def _repr_html_(self) -> str:
+        return batch_html(self)
 
     @property
     def fatal(self) -> bool:

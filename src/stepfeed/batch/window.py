@@ -29,7 +29,7 @@ class Window:
 
         self.names = {name for chunk in chunks for name in chunk.tokens}
         self.row_tokens = self.span_tokens[rows.offsets]
-        self.row_targets = offsets_of(self._targets())[rows.offsets]
+        self.row_targets = offsets_of(self.targets())[rows.offsets]
         self._columns: dict[str, tuple[list[Any], np.dtype[Any] | None]] = {}
 
     def join(self, name: str, places: list[list[int]]) -> Array:
@@ -47,7 +47,7 @@ class Window:
         attachments = self.chunks[self.places[span, 0]].attachments
         return {} if attachments is None else json.loads(attachments.at(self.documents[span]).tobytes())
 
-    def _targets(self) -> Array:
+    def targets(self) -> Array:
         """Per span. Its first token is never a target: nothing of its document comes before it."""
         chunk_of, begins, stops = self.places.T
         targets: Array = stops - begins - 1

@@ -1,6 +1,7 @@
 """The chunk file: a fixed prefix, a JSON head, then aligned little-endian arrays, each with its own checksum."""
 
 import struct
+from collections.abc import Mapping, Sequence
 
 import msgspec
 import numpy as np
@@ -34,7 +35,8 @@ class _Head(msgspec.Struct):
     bad: list[tuple[int, str]]
     extent: Extent | None
     arrays: dict[str, _Entry]
-    watched: dict[str, str] = {}
+    watched: Mapping[str, str] = {}
+    special: Sequence[tuple[int, str]] = ()
 
 
 _decode_head = msgspec.json.Decoder(_Head).decode
@@ -57,7 +59,15 @@ def serialize(key: str, file: str, documents: Documents) -> bytes:
     bad = [(line, printable(reason)) for line, reason in documents.bad]
     head = msgspec.json.encode(
         _Head(
-            key, printable(file), size, dict(documents.counts), bad, documents.extent, entries, dict(documents.watched)
+            key,
+            printable(file),
+            size,
+            dict(documents.counts),
+            bad,
+            documents.extent,
+            entries,
+            documents.watched,
+            documents.special,
         )
     )
     head += b" " * (-len(head) % _ALIGN)
@@ -103,4 +113,5 @@ def deserialize(key: str, data: Array, *, tokens: bool) -> Documents:
         head.bad,
         head.extent,
         head.watched,
+        head.special,
     )

@@ -10,7 +10,7 @@ from stepfeed.errors import ConfigError, StorageError, printable
 if TYPE_CHECKING:
     from stepfeed.cache.inventory import Entry, Inventory
 
-app = typer.Typer(help="List and prune the cache.", no_args_is_help=True)
+app = typer.Typer(help="List and prune the cache.", no_args_is_help=True, rich_markup_mode=None)
 
 CacheDir: TypeAlias = Annotated[
     str | None, typer.Option(help="A folder or a URL. Default: $STEPFEED_CACHE, then the user's cache folder.")
@@ -46,7 +46,11 @@ def prune(
     everything: Annotated[bool, typer.Option("--all", help="Remove all groups.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
 ) -> None:
-    """Remove chunks and states. No other file is ever touched, and a run makes again what it misses."""
+    """Remove chunks and states. No other file is ever touched, and a run makes again what it misses.
+
+    \b
+    stepfeed cache prune --to 20GB --dry-run
+    """
     from stepfeed.cache.inventory import parse_size
 
     if to is None and older_than is None and not group and not everything:

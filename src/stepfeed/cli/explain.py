@@ -2,96 +2,127 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from stepfeed.cli.inputs import BatchSize, Overrides, SeqLen, Target, Tokenizer, recipe_of, require
-from stepfeed.errors import ConfigError, StateMismatchError, brief, printable, warn
+from stepfeed.cli.inputs import AsJson, BatchSize, Overrides, SeqLen, State, Target, Tokenizer, subject_of
+from stepfeed.cli.terminal import BOLD, FAINT, GREEN, YELLOW, say
+from stepfeed.errors import ConfigError, brief
 
 if TYPE_CHECKING:
     from stepfeed.documents import Span
-    from stepfeed.feed.feed import Feed
-    from stepfeed.recipe import Recipe
+    from stepfeed.report.rows import ShownSpan
+    from stepfeed.report.subject import Subject
+
+_SHOWN_TOKENS, _MOST_IMAGES = 90, 16
 
 
 def explain(
     target: Target,
-    step: Annotated[int, typer.Option(help="The step's number, from 0.")],
-    state: Annotated[
-        Path | None,
-        typer.Option(help="A feed's state as JSON, a checkpoint or an output folder. Default: the recipe's own run."),
+    step: Annotated[int | None, typer.Option(help="Show this step. Steps count from 0.")] = None,
+    rows: Annotated[str | None, typer.Option(metavar="FIRST-LAST", help="Only these rows of the step.")] = None,
+    full: Annotated[bool, typer.Option("--full", help="Shorten no text.")] = False,
+    record: Annotated[
+        str | None, typer.Option(metavar="FILE:LINE", help="Instead, list the steps that have this.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list.")] = False,
+    limit: Annotated[int, typer.Option(min=1, help="The most steps to list for a record.")] = 20,
+    state: State = None,
+    as_json: AsJson = False,
     overrides: Overrides = None,
     tokenizer: Tokenizer = None,
     seq_len: SeqLen = None,
     batch_size: BatchSize = None,
 ) -> None:
-    """List the files and lines that a step's tokens come from."""
-    recipe = recipe_of(target, overrides, tokenizer, seq_len, batch_size)
+    """Show a step as text, with its masks, files and lines; or find the steps that have a record.
+
+    \b
+    stepfeed explain recipe.yaml --step 41207
+    stepfeed explain runs/recipe --step 0 --rows 0-3 --full
+    stepfeed explain recipe.yaml --record data/web.jsonl:1234
+    """
+    if (step is None) == (record is None):
+        raise ConfigError("Give either --step N, or --record FILE:LINE.")
+    subject = subject_of(target, overrides, tokenizer, seq_len, batch_size, state)
+    if step is None:
+        _find(subject, str(record), limit, as_json)
+        return
+    spans, skipped = _spans(subject, step, rows)
+    if as_json:
+        print(json.dumps([one.to_json() for one in spans], indent=1))
+        return
+    targets, tokens = sum(int(one.supervised.sum()) for one in spans), sum(one.span.length for one in spans)
+    counts = f"{len({one.span.row for one in spans}):,} row(s), {len(spans):,} span(s), {tokens:,} tokens"
+    say(f"Step {step}: {counts}. The {targets:,} that are trained on stand behind `loss`.", BOLD)
+    if skipped:
+        say("This step is in skip_steps, so training passes over it.", YELLOW)
+    for one in spans:
+        _print(one, None if full else _SHOWN_TOKENS)
+
+
+def _spans(subject: "Subject", step: int, rows: str | None) -> tuple[Sequence["ShownSpan"], bool]:
+    from stepfeed.report.rows import of_feed, of_rollouts
+
+    if not (ends := re.fullmatch(r"(\d+)(?:-(\d+))?", rows or "0")):
+        raise ConfigError(f"--rows takes a row or a range, such as 0-3, not {brief(rows)}.")
+    only = None if rows is None else range(int(ends[1]), int(ends[2] or ends[1]) + 1)
     try:
-        spans: Sequence[Span] = (
-            _of_rollouts(recipe, step)
-            if recipe.sections.get("rollouts")
-            else _of_feed(recipe, step, state, follows=not (tokenizer or seq_len or batch_size))
-        )
+        if subject.is_rollouts:
+            with subject.rollouts() as rollouts:
+                return of_rollouts(rollouts, step, only), False
+        with subject.feed() as feed:
+            return of_feed(feed, step, only), feed._skipped.next_kept(step) != step
     except IndexError as error:
         raise ConfigError(str(error)) from None
+
+
+def _print(one: "ShownSpan", most: int | None) -> None:
+    say()
+    say(_heading(one.span), BOLD)
+    for image in one.images[: most and _MOST_IMAGES]:
+        say(f"{image.name[-200:]}, {image.width} x {image.height}", lead="image | ")
+    for supervised, _, parts in one.pieces(most):
+        text = "".join(
+            p if isinstance(p, str) else f" [… {p:,} tokens …] " if p > 0 else f" [× {1 - p:,}] " for p in parts
+        )
+        gutter = " loss | " if supervised else "      | "
+        say(text, GREEN if supervised else FAINT, gutter, gutter)
+
+
+def _heading(span: "Span") -> str:
+    from stepfeed.report.summary import of_episode
+
+    part = f" from its token {span.token_offset:,}" if span.token_offset else ""
+    where = f"row {span.row} at {span.start}, {span.length:,} tokens{part}"
+    return ", ".join(filter(None, (where, of_episode(span), f"{span.source}: {span.file}:{span.line}")))
+
+
+def _find(subject: "Subject", record: str, limit: int, as_json: bool) -> None:
+    from stepfeed.report.sightings import Search, in_rollouts
+
+    file, _, line = record.rpartition(":")
+    if not (file and line.isdecimal() and int(line)):
+        raise ConfigError(f"--record takes a file and a line from 1, such as web.jsonl:12, not {brief(record)}.")
+    if subject.is_rollouts:
+        with subject.rollouts() as rollouts:
+            found, why, skipped = (
+                in_rollouts(rollouts, file, int(line), limit),
+                "The journal has no episode of it.",
+                set(),
+            )
+    else:
+        with subject.feed() as feed:
+            found = (search := Search(feed, file, int(line))).sightings(limit)
+            why, skipped = search.why, {step for step, _ in found if feed._skipped.next_kept(step) != step}
     if as_json:
-        print(json.dumps([dataclasses.asdict(span) for span in spans], indent=1))
+        rows = [{"step": step, "skipped": step in skipped, **dataclasses.asdict(span)} for step, span in found]
+        print(json.dumps(rows, indent=1))
         return
-    width = max(len("source"), *(len(printable(span.source)) for span in spans))
-    print(f"{'row':>5} {'start':>6} {'length':>6} {'offset':>8}  {'source':{width}}  file:line")
-    for span in spans:
-        place = f"{printable(span.source):{width}}  {printable(span.file)}:{span.line}"
-        print(f"{span.row:5} {span.start:6} {span.length:6} {span.token_offset:8}  {place}{_of_episode(span)}")
-
-
-def _of_episode(span: Any) -> str:
-    if not hasattr(span, "reward"):
-        return ""
-    versions = "-".join(map(str, dict.fromkeys(span.versions)))
-    return f"  reward {span.reward:g}  advantage {span.advantage:+.2f}  version {versions}  {brief(span.text, 60)}"
-
-
-def _of_rollouts(recipe: "Recipe", step: int) -> "Sequence[Span]":
-    from stepfeed.rollouts import Rollouts
-
-    with Rollouts.from_recipe(recipe, tensors="numpy", rank=0, world_size=1) as rollouts:
-        return rollouts.explain(step)
-
-
-def _of_feed(recipe: "Recipe", step: int, state: Path | None, follows: bool) -> "Sequence[Span]":
-    from stepfeed.feed.feed import Feed
-
-    require(recipe, "seq_len", "batch_size")
-    with Feed.from_recipe(recipe, tensors="numpy", teacher=None, rank=0, world_size=1) as feed:
-        if state is not None:
-            feed.load_state_dict(_state_in(state), amend=True)  # the run may have been amended since it saved
-        elif recipe.sections.get("train") and follows:
-            _follow_run(feed, recipe)
-        return feed.explain(step)
-
-
-def _follow_run(feed: "Feed", recipe: "Recipe") -> None:
-    """Once a run is amended, its recipe alone describes other steps than it had."""
-    from stepfeed.train.manifest import in_force
-
-    if checkpoint := in_force(folder := recipe.output_dir()):
-        try:
-            feed.load_state_dict(_state_in(checkpoint), amend=True)
-        except (ConfigError, StateMismatchError) as error:
-            warn(f"This explains the recipe as it is, not the run in {printable(folder)}. {error}")
-
-
-def _state_in(path: Path) -> Any:
-    from stepfeed.train.manifest import FEED_STATE, in_force
-
-    try:
-        path = in_force(path) or path
-        return json.loads((path / FEED_STATE if path.is_dir() else path).read_bytes())
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"--state {printable(str(path))} holds no feed state ({error}). Check the path.") from None
+    for step, span in found:
+        say(_heading(span), lead=f"step {step}{' (skipped)' * (step in skipped)}: ")
+    if not found:
+        say(f"No step has {record}. {why}")
+    elif len(dict(found)) == limit:
+        say(f"These are its first {limit} step(s). --limit lists more.", FAINT)

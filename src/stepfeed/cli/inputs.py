@@ -10,10 +10,14 @@ from stepfeed.errors import ConfigError
 
 if TYPE_CHECKING:
     from stepfeed.recipe import Recipe
+    from stepfeed.report.subject import Subject
 
 RecipePath: TypeAlias = Annotated[Path, typer.Argument(metavar="RECIPE", help="A YAML recipe.")]
 Target: TypeAlias = Annotated[
-    str, typer.Argument(metavar="RECIPE_OR_DATA", help="A YAML recipe; or a data file, folder, glob or URL.")
+    str,
+    typer.Argument(
+        metavar="RECIPE_OR_DATA", help="A YAML recipe; a run's folder; or a data file, folder, glob or URL."
+    ),
 ]
 Overrides: TypeAlias = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key, as in data.seq_len=512.")
@@ -21,12 +25,18 @@ Overrides: TypeAlias = Annotated[
 Tokenizer: TypeAlias = Annotated[str | None, typer.Option(help="A Hub name, a folder or a file.")]
 SeqLen: TypeAlias = Annotated[int | None, typer.Option(help="Positions per row.")]
 BatchSize: TypeAlias = Annotated[int | None, typer.Option(help="Rows per step, over all ranks.")]
+State: TypeAlias = Annotated[
+    Path | None,
+    typer.Option(help="A feed's state as JSON, a checkpoint or an output folder. Default: the recipe's own run."),
+]
+AsJson: TypeAlias = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 
 
 def recipe_of(
     target: str, overrides: list[str] | None, tokenizer: str | None, seq_len: int | None, batch_size: int | None
 ) -> "Recipe":
     from stepfeed.recipe import Recipe
+    from stepfeed.train import provenance
 
     if tokenizer is not None and os.path.exists(tokenizer):
         tokenizer = os.path.abspath(tokenizer)  # on a command line, paths start at the working folder
@@ -34,9 +44,30 @@ def recipe_of(
     data = {name: value for name, value in options.items() if value is not None}
     if target.lower().endswith((".yaml", ".yml")):
         recipe = Recipe.load(target, overrides or ())
-        recipe.sections["data"] = {**recipe.section("data", None), **data}
-        return recipe
-    return Recipe.of(Path("command line").absolute(), {"data": {"sources": target, **data}}, overrides or ())
+    elif provenance.is_run(Path(target)):
+        recipe = provenance.read(Path(target), overrides or ())
+    else:
+        return Recipe.of(Path("command line").absolute(), {"data": {"sources": target, **data}}, overrides or ())
+    if data:
+        section = "rollouts" if recipe.sections.get("rollouts") else "data"
+        recipe.sections[section] = recipe.section(section, None) | data
+    return recipe
+
+
+def subject_of(
+    target: str,
+    overrides: list[str] | None,
+    tokenizer: str | None,
+    seq_len: int | None,
+    batch_size: int | None,
+    state: Path | None = None,
+) -> "Subject":
+    recipe = recipe_of(target, overrides, tokenizer, seq_len, batch_size)
+    if not recipe.sections.get("rollouts"):
+        require(recipe, "seq_len", "batch_size")
+    from stepfeed.report.subject import Subject
+
+    return Subject(recipe, state, follows=not (tokenizer or seq_len or batch_size))
 
 
 def require(recipe: "Recipe", *names: str) -> None:

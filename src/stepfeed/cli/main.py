@@ -7,12 +7,22 @@ from typing import Annotated, Any
 import typer
 
 import stepfeed
-from stepfeed.cli import cache, explain, prepare, train
+from stepfeed.cli import cache, check, explain, prepare, report, train
 from stepfeed.errors import StepfeedError, StepfeedWarning
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (train.train, train.export, train.acceptance, prepare.prepare, explain.explain):
-    app.command()(command)
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+_COMMANDS: dict[Any, str] = {
+    report.init: "Write a recipe that fits the data.",
+    check.check: "Count what is in the data, and say what to mend.",
+    explain.explain: "Show a step as text, or find a record's steps.",
+    report.report: "Write one HTML file about the data and the run.",
+    prepare.prepare: "Encode all the data into the cache.",
+    train.train: "Train a model, or go on training it.",
+    train.export: "Write a checkpoint as a model.",
+    train.acceptance: "Measure a drafter by speculative decoding.",
+}
+for command, summary in _COMMANDS.items():
+    app.command(short_help=summary)(command)
 app.add_typer(cache.app, name="cache")
 
 
@@ -26,7 +36,15 @@ def _version(asked: bool) -> None:
 def _options(
     version: Annotated[bool, typer.Option("--version", callback=_version, help="Print the version.")] = False,
 ) -> None:
-    """Packed training batches from raw files, as a pure function of the recipe and the step number."""
+    """Packed training batches from raw files, as a pure function of the recipe and the step number.
+
+    \b
+    stepfeed init chats.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct
+    stepfeed check recipe.yaml
+    stepfeed explain recipe.yaml --step 0
+    stepfeed train recipe.yaml
+    stepfeed report runs/recipe
+    """
 
 
 def main() -> None:

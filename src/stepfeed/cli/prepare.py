@@ -18,7 +18,12 @@ def prepare(
     seq_len: SeqLen = None,
     batch_size: BatchSize = None,
 ) -> None:
-    """Encode all the data into the cache, and fill a teacher's. After a kill, it continues where it stopped."""
+    """Encode all the data into the cache, and fill a teacher's. After a kill, it continues where it stopped.
+
+    \b
+    stepfeed prepare recipe.yaml
+    stepfeed prepare recipe.yaml --ray auto --set data.cache_dir=s3://bucket/cache
+    """
     from stepfeed.prepare import run
 
     recipe = recipe_of(target, overrides, tokenizer, seq_len, batch_size)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from stepfeed.cli.inputs import Overrides, RecipePath
+from stepfeed.cli.inputs import AsJson, Overrides, RecipePath
 from stepfeed.errors import optional
 
 if TYPE_CHECKING:
@@ -23,7 +23,12 @@ def train(
     resume_from: Annotated[Path | None, typer.Option(help="A checkpoint's folder, instead of the latest.")] = None,
     stop_at: Annotated[int | None, typer.Option(metavar="STEP", min=0, help="Save and stop before this step.")] = None,
 ) -> None:
-    """Train a model, going on from its latest checkpoint. Ctrl-C saves and exits. Launch many ranks with torchrun."""
+    """Train a model, going on from its latest checkpoint. Ctrl-C saves and exits.
+
+    \b
+    stepfeed train recipe.yaml --set train.lr=1e-4
+    torchrun --nproc-per-node 4 -m stepfeed train recipe.yaml
+    """
     loaded = _checked(recipe, overrides)
     from stepfeed.train import run
 
@@ -36,7 +41,11 @@ def export(
     overrides: Overrides = None,
     checkpoint: Annotated[Path | None, typer.Option(help="A checkpoint's folder, instead of the latest.")] = None,
 ) -> None:
-    """Write a checkpoint as a model that others can load, to `model` in the output folder."""
+    """Write a checkpoint as a model that others can load, to `model` in the output folder.
+
+    \b
+    stepfeed export recipe.yaml
+    """
     loaded = _checked(recipe, overrides)
     from stepfeed.train import run
 
@@ -49,9 +58,13 @@ def acceptance(
     prompts: Annotated[int, typer.Option(min=1, help="How many, from the validation data.")] = 50,
     max_new_tokens: Annotated[int, typer.Option(min=2, help="For each prompt.")] = 128,
     depths: Annotated[int | None, typer.Option(min=1, help="Tokens in a draft. Default: as trained.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print a JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
-    """Measure the exported drafter by speculative decoding, and compare the output with the teacher's own."""
+    """Measure the exported drafter by speculative decoding, and compare the output with the teacher's own.
+
+    \b
+    stepfeed acceptance recipe.yaml --prompts 20
+    """
     loaded = _checked(recipe, overrides)
     from stepfeed.train.eagle.acceptance import measure
 

@@ -33,6 +33,7 @@ ENCODING_VERSION = 1
 """Enters cache keys. Raise it whenever the same record and options give another document."""
 
 _SAMPLE_CHARS, _SAMPLE_TEXT_CHARS = 8 << 10, 4 << 10
+_SPECIAL = "\0special"  # no field has this name
 
 
 class Encoder:
@@ -42,6 +43,8 @@ class Encoder:
         self.vision = options.vision(tokenizer)
         self._texts = TextEncoder(tokenizer, options.drop_unknown, options.word_positions) if tokenizer else None
         self._chats = ChatEncoder(options, tokenizer) if tokenizer else None
+        heeds = tokenizer and tokenizer.reads_special_tokens and not options.escape_special_tokens
+        self._specials = self._chats.specials if self._chats and heeds else None
         self.identity: dict[str, Any] = {
             "tokenizer": tokenizer and tokenizer.identity,
             "eos_token": tokenizer and tokenizer.named_id("eos_token"),
@@ -101,7 +104,7 @@ class Encoder:
         counts: Counter[str] = Counter()
         lines: list[int] = []
         attachments = []
-        bad, watched = [], {}
+        bad, watched, special = [], {}, []
         texts: defaultdict[tuple[bool, ...], dict[int, Text]] = defaultdict(dict)
         tokens: defaultdict[tuple[str, ...], dict[int, Tokens]] = defaultdict(dict)
         for line, record in records:
@@ -114,6 +117,8 @@ class Encoder:
                 if isinstance(error, BadImage) and error.path.isprintable():
                     watched[error.path] = signature(error.path)
                 continue
+            if (token := riding.pop(_SPECIAL, None)) is not None:
+                special.append((line, token))
             for draft in drafts:
                 if isinstance(draft, Text):
                     texts[draft.targets is None, draft.framed, draft.marked][len(lines)] = draft
@@ -132,7 +137,7 @@ class Encoder:
             lengths = [len(draft.arrays["input_ids"]) for draft in alike.values()]
             groups.append(Group(list(alike), columns, offsets_of(lengths)))
         documents = assemble(groups, lines, attachments, counts, bad)
-        return dataclasses.replace(documents, watched=watched) if watched else documents
+        return dataclasses.replace(documents, watched=watched, special=special)
 
     def inline_images(self, records: Records) -> dict[int, list[bytes | None]]:
         """By line, the bytes of those images that lie inside their records."""
@@ -182,10 +187,12 @@ class Encoder:
         if self.vision is None:
             if shape == "tokens" and has_image_parts(record.get("messages")):
                 raise BadRecord("the messages beside the token ids have images, which need a processor. Pass one.")
-            return self._of_shape(shape, fields, counts)
-        fields, images = find_images(fields)
+        else:
+            fields, images = find_images(fields)
         drafts, vision = self._of_shape(shape, fields, counts), self.vision
-        if data is None:
+        if self._specials and riding is not None and shape != "tokens" and (token := self._specials.within(fields)):
+            riding[_SPECIAL] = token
+        if vision is None or data is None:
             return drafts
         pictures = vision.pictures(images, data)
         if pictures and riding is not None and len(drafts) == 1:

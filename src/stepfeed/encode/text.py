@@ -40,8 +40,7 @@ class TextEncoder:
             columns.update({name: column[wanted] for name, column in columns.items()})
             return ids.where(wanted)
 
-        unknown = self.tokenizer.named_id("unk_token")
-        if self.drop_unknown and unknown is not None and not self._has_other_job(unknown):
+        if self.drop_unknown and (unknown := self.tokenizer.unknown_id()) is not None:
             known = ids.values != unknown
             counts["unknown_tokens"] += len(known) - int(np.count_nonzero(known))
             ids = keep(known)
@@ -61,12 +60,6 @@ class TextEncoder:
                 f"its special tokens are {list(self.tokenizer.special_tokens)[:10]}."
             )
         return eos
-
-    def _has_other_job(self, unknown: int) -> bool:
-        """GPT-2's UNK is its EOS, and never stands for an unknown character."""
-        return unknown in map(self.tokenizer.named_id, ("eos_token", "bos_token")) or (
-            self.tokenizer.named_tokens["unk_token"] == "<|endoftext|>"
-        )
 
     def _doubled(self, ids: Ragged) -> list[int]:
         """Where a text spells out the BOS or the EOS that it is about to get."""

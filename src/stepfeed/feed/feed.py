@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 from stepfeed.batch.arrays import import_torch
 from stepfeed.batch.batch import Batch
 from stepfeed.batch.layout import Layout
+from stepfeed.batch.notebook import table
 from stepfeed.cache.store import Cache
 from stepfeed.documents import Span
 from stepfeed.encode.images.vision import MOST_PIXELS, processor_of
@@ -21,6 +22,7 @@ from stepfeed.encode.words import WORD_FEATURES
 from stepfeed.errors import (
     ConfigError,
     StateMismatchError,
+    brief,
     check_choice,
     check_flag,
     check_fraction,
@@ -31,6 +33,7 @@ from stepfeed.feed import schedules
 from stepfeed.feed.ahead import Ahead
 from stepfeed.feed.bad_records import Policy, SkippedRecord
 from stepfeed.feed.explain import spans_of
+from stepfeed.feed.facts import facts_of
 from stepfeed.feed.iteration import Iteration
 from stepfeed.feed.loader import Loaded
 from stepfeed.feed.pool import Defaults, Pool, refuse_shared_versions
@@ -323,6 +326,13 @@ class Feed:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def __repr__(self) -> str:
+        names = brief([name for pool in self._pools for name in pool.names])
+        return f"Feed({names}, seq_len={self.seq_len}, batch_size={self.batch_size}, step={self._step})"
+
+    def _repr_html_(self) -> str:
+        return table("Feed", facts_of(self))
 
     def _passes(self, step: int, after_it: Positions) -> list[float]:
         """Per stream."""

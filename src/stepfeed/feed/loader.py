@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from stepfeed.batch.window import Window
-from stepfeed.documents import Array, Documents, Extent, offsets_of
+from stepfeed.documents import Array, Documents, Extent
 from stepfeed.errors import ConfigError, StepfeedError
 from stepfeed.feed.bad_records import Bad, Policy
 from stepfeed.feed.fetcher import Fetcher, Pending
@@ -165,16 +165,20 @@ class Loader:
             raise ConfigError(
                 f'{self._pool.label} has images, which packing="concat" would cut. Use "whole" or "none".'
             )
-        if packer.packing != "concat" and packer.too_long == "raise" and lengths.max(initial=0) > packer.seq_len:
-            at, firsts = int((lengths > packer.seq_len).argmax()), offsets_of(list(map(len, documents)))
-            number = int(firsts.searchsorted(at, "right")) - 1
-            raise self._pool.chunks.error(
-                chunks[number],
-                int(documents[number].lines[at - firsts[number]]),
-                f"the document has {lengths[at]} tokens, and seq_len is {packer.seq_len}. "
+        if packer.packing != "concat" and packer.too_long == "raise":
+            refuse_too_long(self._pool, chunks, documents, packer.seq_len)
+        return lengths, packer.kept(lengths, np.concatenate([encoded.first_targets for encoded in documents]))
+
+
+def refuse_too_long(pool: Pool, chunks: Sequence[Chunk], documents: Sequence[Documents], seq_len: int) -> None:
+    for chunk, encoded in zip(chunks, documents, strict=True):
+        for at in np.flatnonzero(encoded.lengths > seq_len):
+            raise pool.chunks.error(
+                chunk,
+                int(encoded.lines[at]),
+                f"the document has {encoded.lengths[at]} tokens, and seq_len is {seq_len}. "
                 'Raise seq_len, or set too_long to "truncate" or "drop".',
             )
-        return lengths, packer.kept(lengths, np.concatenate([encoded.first_targets for encoded in documents]))
 
 
 def _weakly(loader: Loader) -> Callable[[object], None]:

@@ -77,15 +77,14 @@ class Pictured(NamedTuple):
 
 def pictured_spans(step: Step, windows: Sequence[Loaded], rows: range, inline: Inline) -> list[Pictured | None]:
     """For each span of these rows of the step, in order."""
-    found: list[Pictured | None] = []
-    for _, loaded, span in spans_in(step, windows, rows):
-        window, attached = loaded.window, loaded.window.attachments(span)
-        at, pictures = window.places[span, 0], [Picture(*one) for one in attached.get(PICTURES, ())]
-        line = int(window.chunks[at].lines[window.documents[span]])
-        found.append(
-            Pictured(loaded, loaded.chunks[at], line, pictures, attached.get(MESSAGES), inline) if pictures else None
-        )
-    return found
+    return [pictured(loaded, span, inline) for _, loaded, span in spans_in(step, windows, rows)]
+
+
+def pictured(loaded: Loaded, span: int, inline: Inline) -> Pictured | None:
+    window, attached = loaded.window, loaded.window.attachments(span)
+    at, pictures = window.places[span, 0], [Picture(*one) for one in attached.get(PICTURES, ())]
+    line = int(window.chunks[at].lines[window.documents[span]])
+    return Pictured(loaded, loaded.chunks[at], line, pictures, attached.get(MESSAGES), inline) if pictures else None
 
 
 def has_images(step: Step, windows: Sequence[Loaded]) -> bool:

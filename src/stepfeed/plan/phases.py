@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias, TypeVar
 
 T = TypeVar("T")
@@ -50,6 +50,9 @@ class Phases:
                 weights = tuple(value_at(schedule, step) for schedule in terms.weights or ()) or None
                 self._phases.append(Phase(step, stop, row, value_at(terms.batch_size, step), terms.seq_len, weights))
         self._starts = [phase.first_step for phase in self._phases]
+
+    def __iter__(self) -> Iterator[Phase]:
+        return iter(self._phases)
 
     def at(self, step: int) -> Phase:
         return self._phases[max(bisect.bisect_right(self._starts, step) - 1, 0)]

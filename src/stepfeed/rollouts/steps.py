@@ -103,9 +103,9 @@ class Packed:
 
     def __init__(self, step: int, documents: Documents, seq_len: int, packing: str, key: int) -> None:
         self._step, self._documents, self._seq_len, self._packing = step, documents, seq_len, packing
-        self._window = Window([documents], Packer(seq_len, packing, "raise").pack(documents.lengths, key))
+        self.window = Window([documents], Packer(seq_len, packing, "raise").pack(documents.lengths, key))
         self.about = [about(documents, number) for number in range(len(documents))]
-        self.rows, self.tokens = self._window.rows, int(documents.offsets[-1])
+        self.rows, self.tokens = self.window.rows, int(documents.offsets[-1])
 
     def batch(self, pad_id: int, tensors: str, rank: int, world_size: int) -> Batch:
         shape = self.about[0].get("experts")
@@ -114,7 +114,7 @@ class Packed:
         layout = Layout(pad_id, None, extras, FIELDS, self._packing != "none", None)
         phase, epoch = Phase(0, 1, 0, self.rows, self._seq_len, None), min(one["epoch"] for one in self.about)
         step = Step(phase, epoch, [Run(0, Place(), 0, self.rows)], None, ())
-        batch = layout.batch(self._step, step, [self._window], rank, world_size)
+        batch = layout.batch(self._step, step, [self.window], rank, world_size)
         if shape:
             experts = batch[_EXPERTS].view("<i2").reshape(*batch[_EXPERTS].shape, *shape)
             batch[_EXPERTS] = np.where(batch.token_mask[..., None, None], experts, np.int16(-1))
@@ -126,7 +126,7 @@ class Packed:
         self, batch: Batch, decoder: Decoder, read: Callable[[str], bytes], rank: int, world_size: int
     ) -> None:
         """A group's episodes share their images, so each is decoded once."""
-        window, vision, count = self._window, decoder.vision, len(batch["input_ids"])
+        window, vision, count = self.window, decoder.vision, len(batch["input_ids"])
         rows = [
             [
                 tuple(image)
@@ -148,7 +148,7 @@ class Packed:
         attach(batch, vision, decoder.blank.get(), pixels, any(one["images"] for one in self.about), world_size > 1)
 
     def spans(self) -> list[EpisodeSpan]:
-        window, spans = self._window, []
+        window, spans = self.window, []
         for row in range(window.rows):
             for span in range(window.row_spans[row], window.row_spans[row + 1]):
                 (_, begin, stop), own = window.places[span].tolist(), self.about[window.documents[span]]

@@ -90,6 +90,9 @@ class Chunks:
             sizes[self._firsts[at] : self._firsts[at + 1]] = [strand.size for strand in strands]
         return sizes
 
+    def of_file(self, file: int) -> range:
+        return range(*self._firsts[file : file + 2].tolist())
+
     def of_source(self, source: int) -> range:
         return range(*self._firsts[self._source_files[source : source + 2]].tolist())
 

@@ -11,6 +11,7 @@ from stepfeed.feed.feed import Feed
 from stepfeed.recipe import Recipe
 from stepfeed.rollouts import Rollouts
 from stepfeed.sources.source import Source
+from stepfeed.train import provenance
 from stepfeed.train.checkpoints import Checkpoints
 from stepfeed.train.display import Display
 from stepfeed.train.export import export
@@ -47,6 +48,7 @@ def train(
             validation = _validation(recipe, feed)
             decay_steps = _decay_steps(settings, feed)
             if not world.rank:
+                provenance.write(Path(settings.output_dir), recipe)
                 metrics = stack.enter_context(
                     closing(Metrics(Path(settings.output_dir), feed.step, settings.tensorboard))
                 )

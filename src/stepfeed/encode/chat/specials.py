@@ -18,10 +18,21 @@ class Specials:
         self._tokens = sorted(tokens, key=len, reverse=True)
         self._numbers = {token: number for number, token in enumerate(self._tokens)}
         self._pattern = re.compile("|".join(map(re.escape, self._tokens)) or "(?!)")
+        self._starts = {token[:2] for token in tokens}  # looking for these is ten times as fast as the pattern
         self._hidden = re.compile(rf"{_HIDDEN_AS_RENDERED}(\d+){_HIDDEN_AS_RENDERED}")
 
     def are_in(self, text: str) -> bool:
-        return self._pattern.search(text) is not None
+        return self.within(text) is not None
+
+    def within(self, value: object) -> str | None:
+        """The first in a record's value, however deep."""
+        if isinstance(value, str):
+            found = any(map(value.__contains__, self._starts)) and self._pattern.search(value)
+            return found[0] if found else None
+        for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+            if (token := self.within(item)) is not None:
+                return token
+        return None
 
     def first_in(self, text: str) -> tuple[int, int]:
         """Where the first starts and stops; (0, 0) without one."""

@@ -38,7 +38,8 @@ class TransformersProcessor(Processor):
         ids = one["input_ids"][0]
         # Gemma's `image_token_id` is the token before an image, so the list comes first.
         named = [*(getattr(loaded, "image_token_ids", None) or ()), getattr(loaded, "image_token_id", None)]
-        self.image_token = int(next((token for token in named if token in ids.tolist()), np.bincount(ids).argmax()))
+        used = [token for token in named if token is not None and token in ids]
+        self.image_token = int(used[0] if used else np.bincount(ids).argmax())
         self.flags = tuple(name for name in _PER_TOKEN if name in one and one[name].any())
         self.axes = {name: _axis(name, one[name], two[name]) for name in one if name not in _TEXT}
         if any(not np.array_equal(one[name][0], ids == self.image_token) for name in self.flags):

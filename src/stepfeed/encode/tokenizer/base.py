@@ -80,3 +80,8 @@ class Tokenizer(ABC):
 
     def named_id(self, name: str) -> int | None:
         return self.token_id(self.named_tokens[name]) if name in self.named_tokens else None
+
+    def unknown_id(self) -> int | None:
+        """None where it has another job: GPT-2's is its EOS, and never stands for an unknown character."""
+        unknown, others = self.named_id("unk_token"), map(self.named_id, ("eos_token", "bos_token"))
+        return None if unknown in others or self.named_tokens.get("unk_token") == "<|endoftext|>" else unknown

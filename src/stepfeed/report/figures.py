@@ -1,0 +1,126 @@
+"""What a check finds. `stepfeed check --json` prints these fields, so scripts depend on their names."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from stepfeed.documents import Array
+from stepfeed.errors import printable
+
+TALLIES = {
+    "bad": "bad records",
+    "truncated": "truncated",
+    "dropped": "dropped",
+    "duplicates": "duplicates",
+    "overlap": "also in training",
+    "special_text": "special-token text",
+}
+
+
+@dataclass(frozen=True, order=True)
+class Example:
+    file: str
+    line: int
+    note: str = ""
+
+    @property
+    def place(self) -> str:
+        return f"{printable(self.file)}:{self.line}"
+
+
+@dataclass
+class Tally:
+    count: int = 0
+    examples: list[Example] = field(default_factory=list)
+
+
+@dataclass
+class SourceFigures:
+    """Counts are of what was read, which is `share_read` of the source."""
+
+    name: str
+    split: Literal["train", "val"]
+    files: int
+    packing: str
+    share_read: float = 0.0
+    records: int = 0
+    filtered: int = 0
+    documents: int = 0
+    images: int = 0
+    tokens: int = 0
+    kept_tokens: int = 0
+    """Those that get a place in a row."""
+    targets: int = 0
+    supervised_share: float = 0.0
+    unknown_rate: float = 0.0
+    highest_id: int = 0
+    lengths: dict[str, int] = field(default_factory=dict)
+    histogram: list[tuple[int, int]] = field(default_factory=list)
+    """Each bin's first length, and its documents. There are four bins to each doubling."""
+    passes: float | None = None
+    """That the run will make. None if it is endless."""
+    bad: Tally = field(default_factory=Tally)
+    truncated: Tally = field(default_factory=Tally)
+    dropped: Tally = field(default_factory=Tally)
+    duplicates: Tally = field(default_factory=Tally)
+    overlap: Tally = field(default_factory=Tally)
+    special_text: Tally = field(default_factory=Tally)
+
+    @property
+    def label(self) -> str:
+        return printable(self.name) + " (validation)" * (self.split == "val")
+
+    def tallies(self) -> dict[str, Tally]:
+        return {name: getattr(self, name) for name in TALLIES}
+
+    def describe(self, lengths: Counter[int]) -> None:
+        """From how many documents have each length."""
+        if not lengths:
+            return
+        values, counts = np.array(sorted(lengths.items())).T
+        self.documents, self.tokens = int(counts.sum()), int(values @ counts)
+        for name, percent in {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}.items():
+            self.lengths[name] = int(values[counts.cumsum().searchsorted(-(-self.documents * percent // 100))])
+        starts = np.unique(np.ceil(2 ** (np.arange(160) / 4)).astype(np.int64))
+        bins: Array = np.digitize(np.maximum(values, 1), starts) - 1
+        totals = np.bincount(bins - bins[0], counts).astype(np.int64)
+        self.histogram = list(zip(starts[bins[0] :].tolist(), totals.tolist(), strict=False))
+
+
+@dataclass(frozen=True)
+class Advice:
+    level: Literal["stop", "warning", "note"]
+    """A `stop` is what would stop training."""
+    text: str
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Steps with one batch size and one mixture."""
+
+    first_step: int
+    batch_size: int
+    seq_len: int
+    shares: dict[str, float]
+
+
+@dataclass
+class Findings:
+    sources: list[SourceFigures] = field(default_factory=list)
+    sampled: bool = False
+    seq_len: int = 0
+    steps: int | None = None
+    """None if the run is endless, or could not be planned."""
+    steps_are_exact: bool = False
+    fill: float | None = None
+    cache_bytes: int = 0
+    teacher_bytes: int = 0
+    """What the hidden states of one pass take in the teacher's cache."""
+    mixture: list[Stretch] = field(default_factory=list)
+    advice: list[Advice] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return all(advice.level != "stop" for advice in self.advice)

@@ -1,0 +1,246 @@
+"""Walks one pass of a feed through its own windows, so that it counts what training would meet, and warms the cache."""
+
+import copy
+import json
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Literal
+
+import numpy as np
+import xxhash
+
+from stepfeed.documents import Array, Documents
+from stepfeed.encode.drafts import PICTURES
+from stepfeed.errors import BadRecord, ConfigError, DataError, StepfeedError
+from stepfeed.feed.bad_records import Policy, Skipped
+from stepfeed.feed.feed import Feed
+from stepfeed.feed.loader import Loaded, refuse_too_long
+from stepfeed.feed.pictured import Inline, Pictured, pictured
+from stepfeed.feed.pool import TO_SKIP, Pool
+from stepfeed.feed.streams import Streams
+from stepfeed.plan.packing import Packer
+from stepfeed.plan.windows import Place
+from stepfeed.report.figures import Example, SourceFigures, Tally
+from stepfeed.report.repeats import ENTRY, Hashes
+from stepfeed.sources.chunks import Chunk
+from stepfeed.sources.files import File
+from stepfeed.workers import Workers
+
+_SMALL_BYTES, _SAMPLE_WINDOW_BYTES = 32 << 20, 8 << 20
+_MOST_NOTE = 400
+
+
+@dataclass
+class Pass:
+    """Of one stream, as far as it was read."""
+
+    sources: list[SourceFigures]
+    share: float = 0.0
+    rows: int = 0
+    positions: int = 0
+    cache_bytes: int = 0
+    stops: dict[str, tuple[int, str]] = field(default_factory=dict)
+    """The first of each kind: the row from which it stops training, and its message."""
+
+
+class Tallier:
+    """Collects the documents' hashes, and a few places for each tally. Lines are only resolved for those."""
+
+    def __init__(self, hashes: Hashes, most: int) -> None:
+        self._hashes, self._most = hashes, most
+        self._numbers: dict[tuple[Pool, int, File], int] = {}
+        self._files: list[tuple[SourceFigures, Pool, Chunk]] = []
+        self._places: list[tuple[Tally, Pool, Chunk, int, str]] = []
+        self._taken = Counter[int]()
+
+    def note(self, tally: Tally, pool: Pool, chunk: Chunk, count: int, places: Iterable[tuple[int, str]]) -> None:
+        tally.count += count
+        for _, (line, note) in zip(range(self._most - self._taken[id(tally)]), places, strict=False):
+            self._taken[id(tally)] += 1
+            self._places.append((tally, pool, chunk, line, note))
+
+    def add(self, figures: SourceFigures, pool: Pool, chunk: Chunk, lines: Array, hashes: Array) -> None:
+        if (key := (pool, chunk.source, chunk.file)) not in self._numbers:
+            self._numbers[key] = len(self._files)
+            self._files.append((figures, pool, chunk._replace(part=None)))
+        entries = np.empty(len(lines), ENTRY)
+        entries["hash"], entries["line"], entries["file"] = hashes, lines, self._numbers[key]
+        entries["start"] = chunk.start if chunk.part is None else 0
+        self._hashes.add(entries)
+
+    def finish(self) -> None:
+        for tally, pool, chunk, line, note in self._places:
+            tally.examples.append(Example(chunk.file.path, pool.chunks.first_line(chunk) + line, note[:_MOST_NOTE]))
+        for found in self._hashes.repeats(np.array([one.split == "val" for one, _, _ in self._files], np.bool_)):
+            for kind, (entries, firsts) in zip(("duplicates", "overlap"), found, strict=True):
+                order = entries["file"].argsort(kind="stable")
+                files, starts, counts = np.unique(entries["file"][order], return_index=True, return_counts=True)
+                for file, start, count in zip(files.tolist(), starts.tolist(), counts.tolist(), strict=True):
+                    (tally := self._files[file][0].tallies()[kind]).count += count
+                    for at in order[start : start + min(count, self._most - len(tally.examples))]:
+                        tally.examples.append(self._pair(entries[at], firsts[at]))
+        for figures, _, _ in self._files:
+            for tally in figures.tallies().values():
+                tally.examples.sort()
+
+    def _pair(self, *entries: np.void) -> Example:
+        places = []
+        for entry in entries:
+            _, pool, chunk = self._files[entry["file"]]
+            first_line = pool.chunks.first_line(chunk._replace(start=int(entry["start"])))
+            places.append(Example(chunk.file.path, first_line + int(entry["line"])))
+        first, later = places[::-1] if entries[0]["file"] != entries[1]["file"] else sorted(places)
+        return Example(later.file, later.line, f"as {first.place}")
+
+
+class Scan:
+    def __init__(self, feed: Feed, split: Literal["train", "val"], sample: int | None, tallier: Tallier) -> None:
+        """`sample` is the least number of records to read of each stream. A small corpus is read whole."""
+        self._feed, self._split, self._tallier, self._inline = feed, split, tallier, Inline()
+        self._pools = list(map(_lenient, feed._numbered))
+        self.sizes = [int(pool.chunks.sizes().sum()) if pool else 0 for pool in self._pools]
+        self._sample = math.inf if sample is None or sum(self.sizes) <= _SMALL_BYTES else sample
+        self.is_sample, loading = self._sample < math.inf, feed._streams.loading
+        self._policy, loading = loading.policy, loading._replace(policy=Policy(True, math.inf))
+        if self.is_sample:  # small windows, drawn from all over, also where the feed does not shuffle
+            window_bytes = min(loading.window_bytes, _SAMPLE_WINDOW_BYTES)
+            loading = loading._replace(seed=loading.seed or 0, window_bytes=window_bytes, prefetch=0)
+        self.streams, self._workers = Streams(loading), Workers(loading.workers)
+        self.streams.number(self._pools)
+        self._unknown = None if feed._tokenizer is None else feed._tokenizer.unknown_id()
+
+    def close(self) -> None:
+        self._workers.stop()
+        self.streams.close()
+
+    def of_stream(self, number: int, progress: Callable[[float], None]) -> Pass:
+        if (pool := self._pools[number]) is None:
+            return Pass([])
+        found = Pass(
+            [
+                SourceFigures(name, self._split, len(files), pool.packing)
+                for name, files in zip(pool.names, pool._files, strict=True)
+            ]
+        )
+        lengths, unknown = defaultdict[int, Counter[int]](Counter), Counter[int]()
+        place, order = Place(), self.streams[number].order
+        while not place.epoch and (records := sum(one.records for one in found.sources)) < self._sample:
+            progress(max(found.share, records / self._sample))
+            try:
+                loaded = self.streams.window(number, self._feed.seq_len, place, read_ahead_to=1)
+            except (DataError, ConfigError) as error:
+                found.stops["unreadable"] = found.rows, f"{error} The check ended here too."
+                break
+            self.streams.skipped = Skipped()  # or it would hold every bad record
+            self._judge(found, loaded, number)
+            self._count_documents(found, loaded, lengths, unknown)
+            self._count_rows(found, loaded)
+            found.share = order.passes(place := loaded.after)
+        for at, figures in enumerate(found.sources):
+            figures.describe(lengths[at])
+            figures.share_read, figures.unknown_rate = found.share, unknown[at] / max(figures.tokens, 1)
+            figures.supervised_share = figures.targets / max(figures.kept_tokens, 1)
+        return found
+
+    def _judge(self, found: Pass, loaded: Loaded, number: int) -> None:
+        """By the feed's own rules, which this scan's windows were let past."""
+        pool, strict = loaded.pool, self._feed._numbered[number]
+        judges: dict[str, Callable[[], object]] = {}
+        judges["bad"] = partial(self._policy.judge, pool, loaded.chunks, loaded.window.chunks)
+        if strict is not None and strict.too_long == "raise" and pool.packing != "concat":
+            judges["long"] = partial(refuse_too_long, pool, loaded.chunks, loaded.window.chunks, self._feed.seq_len)
+        for kind in judges.keys() - found.stops.keys():
+            try:
+                judges[kind]()
+            except DataError as error:
+                found.stops[kind] = found.rows, str(error)
+
+    def _count_documents(
+        self, found: Pass, loaded: Loaded, lengths: dict[int, Counter[int]], unknown: Counter[int]
+    ) -> None:
+        pool, cache = loaded.pool, self.streams.loading.cache
+        packer = Packer(self._feed.seq_len, pool.packing, pool.too_long)
+        for chunk, documents in zip(loaded.chunks, loaded.window.chunks, strict=True):
+            figures, ids, counts = found.sources[chunk.source], documents.tokens["input_ids"], documents.counts
+            note, own = partial(self._tallier.note, pool=pool, chunk=chunk), documents.lengths
+            figures.records += counts.get("records", 0)
+            figures.filtered += counts.get("filtered", 0)
+            figures.images += counts.get("images", 0)
+            figures.highest_id = max(figures.highest_id, int(ids.max(initial=0)))
+            lengths[chunk.source].update(own.tolist())
+            unknown[chunk.source] += counts.get("unknown_tokens", 0)
+            if self._unknown is not None:
+                unknown[chunk.source] += int(np.count_nonzero(ids == self._unknown))
+            note(figures.bad, count=len(documents.bad), places=documents.bad)
+            note(figures.special_text, count=len(documents.special), places=documents.special)
+            if (short := (kept := packer.kept(own, documents.first_targets)) < own).any():
+                for tally, which in ((figures.truncated, short & (kept > 0)), (figures.dropped, short & (kept == 0))):
+                    pairs = zip(documents.lines[which].tolist(), own[which].tolist(), strict=True)
+                    note(tally, count=int(which.sum()), places=((line, f"{size:,} tokens") for line, size in pairs))
+            self._tallier.add(figures, pool, chunk, documents.lines, _hashes(chunk, documents))
+            with suppress(OSError):  # token arrays are read in place
+                found.cache_bytes += (cache.folder / pool.key(chunk).path).stat().st_size
+
+    def _count_rows(self, found: Pass, loaded: Loaded) -> None:
+        window, feed = loaded.window, self._feed
+        sources = np.array([chunk.source for chunk in loaded.chunks])[window.places[:, 0]]
+        for name, per_span in (("kept_tokens", np.diff(window.span_tokens)), ("targets", window.targets())):
+            for figures, total in zip(found.sources, np.bincount(sources, per_span).tolist(), strict=False):
+                setattr(figures, name, getattr(figures, name) + int(total))
+        if any(documents.counts.get("images") for documents in window.chunks):
+            self._decode(found, loaded)
+        widths = np.full(window.rows, feed.seq_len)
+        if (multiple := feed._options["pad_to_multiple_of"]) and window.rows:
+            longest = np.maximum.reduceat(np.diff(window.row_tokens), np.arange(0, window.rows, feed.batch_size))
+            widths = np.minimum(-(-longest // multiple) * multiple, feed.seq_len).repeat(feed.batch_size)
+        found.positions += int(widths[: window.rows].sum())
+        found.rows += window.rows
+
+    def _decode(self, found: Pass, loaded: Loaded) -> None:
+        """A file that is cut short has a sound header, and would only fail at its step."""
+        spans = [(at, one) for at in range(len(loaded.window.places)) if (one := pictured(loaded, at, self._inline))]
+        verdicts = [self._workers.submit(partial(_undecodable, span)) for _, span in spans]
+        for (at, span), verdict in zip(spans, verdicts, strict=True):
+            if (reason := verdict.result()) is not None:
+                self._tallier.note(
+                    found.sources[span.chunk.source].bad, loaded.pool, span.chunk, 1, [(span.line, reason)]
+                )
+                if not self._policy.skips and "image" not in found.stops:
+                    row = found.rows + int(loaded.window.row_spans.searchsorted(at, "right")) - 1
+                    found.stops["image"] = (
+                        row,
+                        str(loaded.pool.chunks.error(span.chunk, span.line, f"{reason} {TO_SKIP}")),
+                    )
+
+
+def _lenient(pool: Pool | None) -> Pool | None:
+    if pool is not None and pool.too_long == "raise":
+        (pool := copy.copy(pool)).too_long = "drop"
+    return pool
+
+
+def _undecodable(span: Pictured) -> str | None:
+    try:
+        span.shown().check()
+    except BadRecord as bad:
+        return bad.reason
+    except StepfeedError as error:
+        return str(error)
+    return None
+
+
+def _hashes(chunk: Chunk, documents: Documents) -> Array:
+    """Of the ids, and of where the images are. One inside its record makes a document unlike any other."""
+    data, edges = documents.tokens["input_ids"].astype(np.uint32).data, documents.offsets.tolist()
+    hashes = list(map(xxhash.xxh3_64_intdigest, map(data.__getitem__, map(slice, edges, edges[1:]))))
+    if documents.counts.get("images") and documents.attachments is not None:
+        for number, own in enumerate(hashes):
+            if pictures := json.loads(documents.attachments.at(number).tobytes()).get(PICTURES):
+                named = all(isinstance(where, str) for where, *_ in pictures)
+                place = chunk.file.path.rpartition("/")[0] if named else (chunk.file.path, *chunk[2:], number)
+                hashes[number] = xxhash.xxh3_64_intdigest(ascii((place, pictures)).encode(), own)
+    return np.array(hashes, np.uint64)

@@ -1,0 +1,129 @@
+"""Finds the steps in which a record is trained on."""
+
+import bisect
+import itertools
+import math
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from stepfeed.documents import Span
+from stepfeed.errors import ConfigError, printable
+from stepfeed.feed.feed import Feed
+from stepfeed.feed.loader import Loaded
+from stepfeed.feed.pool import Pool
+from stepfeed.plan.steps import Position
+from stepfeed.plan.windows import Place, Windows
+
+if TYPE_CHECKING:
+    from stepfeed.rollouts import Rollouts
+
+_UNPLACED = "It is a blank line or none, a transform drops it, or it is in the other split."
+
+
+class Search:
+    """`why` says what became of a record that no step has."""
+
+    def __init__(self, feed: Feed, file: str, line: int) -> None:
+        self._feed, self._line, self.why = feed, line, "The run ends before it comes up."
+        self._file = matching(file, {one.path for pool in feed._pools for one in pool.chunks.files})
+
+    def sightings(self, most: int) -> list[tuple[int, Span]]:
+        """In the first `most` steps that have it."""
+        feed, steps = self._feed, set[int]()
+        for number, pool in enumerate(feed._numbered):
+            if pool is not None and (chunks := self._chunks(pool)):
+                steps.update(itertools.islice(_once_each(self._steps(number, chunks)), most))
+        return [
+            (step, span)
+            for step in sorted(steps)[:most]
+            for span in feed.explain(step)
+            if (span.file, span.line) == (self._file, self._line)
+        ]
+
+    def _chunks(self, pool: Pool) -> set[int]:
+        """Those that may hold the line: for each listing of the file, one chunk or all its strands."""
+        found: set[int] = set()
+        for at in (at for at, file in enumerate(pool.chunks.files) if file.path == self._file):
+            if (numbers := pool.chunks.of_file(at)) and pool.chunks[numbers[0]].part is None:
+                after = bisect.bisect_right(numbers, self._line, key=lambda n: pool.chunks.first_line(pool.chunks[n]))
+                numbers = numbers[max(after - 1, 0) : after]
+            found.update(numbers)
+        return found
+
+    def _steps(self, number: int, chunks: set[int]) -> Iterator[int]:
+        """Goes from window to window, and loads only those that have one of the chunks."""
+        feed, order = self._feed, self._feed._streams[number].order
+        step, place, seen = 0, Place(), False
+        while (seen or not place.epoch) and (found := self._step_of(number, Position(place), step)) is not None:
+            seq_len = feed._timeline.phases.at(step := found).seq_len
+            if not isinstance(order, Windows) or not chunks.isdisjoint(order.chunks(place).tolist()):
+                for row in self._rows(feed._streams.window(number, seq_len, place)):
+                    if (found := self._step_of(number, Position(place, row), step)) is not None:
+                        seen, self.why = True, "Its row is passed over, by drop_last or by a new seq_len."
+                        yield (step := found)
+            place = feed._streams.look(number, seq_len, place)[1]
+
+    def _rows(self, loaded: Loaded) -> list[int]:
+        window, rows = loaded.window, list[int]()
+        for at, (chunk, documents) in enumerate(zip(loaded.chunks, window.chunks, strict=True)):
+            if chunk.file.path != self._file:
+                continue
+            line = self._line - loaded.pool.chunks.first_line(chunk)
+            own = np.flatnonzero(documents.lines == line)
+            spans = np.flatnonzero((window.places[:, 0] == at) & np.isin(window.documents, own))
+            rows += (window.row_spans.searchsorted(spans, "right") - 1).tolist()
+            if (reason := dict(documents.bad).get(line)) is not None:
+                self.why = f"It is a bad record: {reason}"
+            elif len(own) and not len(spans):
+                self.why = (
+                    f"It is dropped: it has {documents.lengths[own].max():,} tokens, or no target within seq_len."
+                )
+        if loaded.after.epoch and not rows and self.why.startswith("The run ends"):
+            self.why = _UNPLACED
+        return sorted(set(rows))
+
+    def _step_of(self, number: int, row: Position, start: int) -> int | None:
+        """The first step from `start` on that takes the stream past this row. None if there is none."""
+        feed, timeline = self._feed, self._feed._timeline
+
+        def is_past(step: int) -> bool:
+            reached, positions = timeline.seek(min(step + 1, feed._max_steps), feed._streams.look)
+            timeline.remember(reached, positions)
+            place, at = positions[number]
+            return (place.epoch, place.window, at) > (row.place.epoch, row.place.window, row.row)
+
+        for reach in (2**power for power in itertools.count()):
+            if is_past(start + reach - 1):
+                return start + bisect.bisect_left(range(start, start + reach), True, key=is_past)
+            phase = timeline.phases.at(start + reach)
+            unused = phase.stop_step == math.inf and phase.weights is not None and not phase.weights[number]
+            if unused or timeline.seek(min(start + reach, feed._max_steps), feed._streams.look)[0] < start + reach:
+                break
+        return None
+
+
+def in_rollouts(rollouts: "Rollouts", file: str, line: int, most: int) -> list[tuple[int, Span]]:
+    """In the first `most` steps of the journal that have this prompt."""
+    file = matching(file, {one.path for pool in rollouts._setup.prompts.feed._pools for one in pool.chunks.files})
+    found: list[tuple[int, Span]] = []
+    for step in itertools.takewhile(lambda step: rollouts._journal.entry(step) is not None, itertools.count()):
+        found += [(step, span) for span in rollouts.explain(step) if (span.file, span.line) == (file, line)]
+        if len(dict(found)) == most:
+            break
+    return found
+
+
+def matching(given: str, paths: set[str]) -> str:
+    """By its path, or by the end of it."""
+    found = paths & {given, os.path.abspath(given)} or {path for path in paths if path.endswith(f"/{given}")}
+    if len(found) != 1:
+        some = ", ".join(map(printable, sorted(found or paths)[:3]))
+        raise ConfigError(f"{len(found) or 'No'} file(s) of the sources match {printable(given)}. Name one, as {some}.")
+    return found.pop()
+
+
+def _once_each(steps: Iterator[int]) -> Iterator[int]:
+    return (step for step, _ in itertools.groupby(steps))
