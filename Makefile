@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-servers lint
+.PHONY: demo test campaign limits test-servers lint
 
 demo: .venv/.train
 	rm -rf runs/demo
@@ -13,6 +13,12 @@ demo: .venv/.train
 
 test: .venv/.dev
 	$(BIN)/python -m pytest $(ARGS)
+
+campaign: .venv/.dev
+	PYTHONPATH=tests $(BIN)/python -m campaign $(ARGS)
+
+limits: .venv/.dev
+	$(BIN)/python tests/campaign/limits.py
 
 test-servers: .venv/.dev
 	$(BIN)/python -m pytest -s tests/test_real_servers.py $(ARGS)

@@ -14,6 +14,7 @@ os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 
 
 def pytest_addoption(parser):
+    parser.addoption("--fuzz", type=int, default=40, metavar="ROUNDS", help="for each parser in test_fuzz.py")
     servers = parser.getgroup("real servers")
     servers.addoption("--teacher", metavar="URL", help="a vLLM that extracts the layers [2, 15, 27, 30]")
     servers.addoption("--folder", help="its shared_storage_path")
@@ -67,12 +68,26 @@ def _byte_level(folder, size, special, **named):
     return folder
 
 
+def save_tiny_tokenizer(folder):
+    return _byte_level(folder, 320, ["<|im_end|>", "<|im_start|>"], eos_token="<|im_end|>", chat_template=CHATML)
+
+
+def save_tiny_model(folder, tokenizer):
+    import torch
+    from training import CONFIG
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(AutoConfig.for_model(**CONFIG, vocab_size=len(tokenizer))).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    (folder / "preprocessor_config.json").write_text('{"size": 8}')
+    return folder
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The `tokenizer.json` of a small byte-level tokenizer with a ChatML template."""
-    folder = tmp_path_factory.mktemp("tiny")
-    _byte_level(folder, 320, ["<|im_end|>", "<|im_start|>"], eos_token="<|im_end|>", chat_template=CHATML)
-    return folder / "tokenizer.json"
+    return save_tiny_tokenizer(tmp_path_factory.mktemp("tiny")) / "tokenizer.json"
 
 
 @pytest.fixture(scope="session")
@@ -95,16 +110,7 @@ def bytewise(tmp_path_factory):
 @pytest.fixture(scope="session")
 def pretrained(tmp_path_factory, oracle):
     """The folder of a tiny model, with the tiny tokenizer."""
-    import torch
-    from training import CONFIG
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    torch.manual_seed(0)
-    folder = tmp_path_factory.mktemp("pretrained")
-    AutoModelForCausalLM.from_config(AutoConfig.for_model(**CONFIG, vocab_size=len(oracle))).save_pretrained(folder)
-    oracle.save_pretrained(folder)
-    (folder / "preprocessor_config.json").write_text('{"size": 8}')
-    return folder
+    return save_tiny_model(tmp_path_factory.mktemp("pretrained"), oracle)
 
 
 @pytest.fixture

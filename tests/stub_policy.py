@@ -142,8 +142,8 @@ class StubPolicy(Served):
         experts = None if first is None else np.array([routed(*one) for one in enumerate(read)][first:], np.int32)
         found = {"tokens": tokens[:made], "logprobs": [-weights / 100] * made, "reason": reason, "experts": experts}
         reply = self._reply(path, label, **found | (fault or {}))
-        reply.get("meta_info", reply).update(prompt_token_ids=ids, prompt_tokens=len(ids))
-        return reply
+        reply.get("meta_info", {}).update({} if reason == "abort" else {"prompt_tokens": len(ids)})
+        return reply | {"prompt_token_ids": ids}
 
     async def _decode(self, count):
         """How many tokens come before the next pause."""

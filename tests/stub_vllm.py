@@ -76,7 +76,9 @@ class StubVllm(Served):
     With a `store`, states go there in Mooncake's layout of that `version`, and otherwise to files in `folder`.
     """
 
-    def __init__(self, model, folder, slots, hidden, *, api_key=None, store=None, version="0.9", dtype=torch.float32):
+    def __init__(
+        self, model, folder, slots, hidden, *, api_key=None, store=None, version="0.9", dtype=torch.float32, port=0
+    ):
         self.model, self.folder, self.slots, self.hidden, self.dtype = str(model), Path(folder), slots, hidden, dtype
         self.api_key, self.store, self.version = api_key, store, version
         self.fault, self.delay = (lambda ids, attempt: None), (lambda ids: 0)
@@ -84,7 +86,7 @@ class StubVllm(Served):
         self._writers = set()
         self.folder.mkdir(exist_ok=True)
         super().__init__(
-            [web.get("/v1/models", self._models), web.post("/v1/{chat:(chat/)?}completions", self._complete)]
+            [web.get("/v1/models", self._models), web.post("/v1/{chat:(chat/)?}completions", self._complete)], port
         )
 
     def states(self, ids):

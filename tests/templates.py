@@ -17,6 +17,7 @@ _CLOCK = mock.Mock(now=lambda: datetime.datetime(2025, 1, 1))
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A"}}, "required": ["key"]}
 TOOLS = [{"type": "function", "function": {"name": "look_up", "description": "TOOLS0", "parameters": _PARAMETERS}}]
 _CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "look_up", "arguments": {"key": "OWN0"}}}
+_SECOND_CALL = _CALL | {"id": "f5g6h7i8j", "function": {"name": "look_up", "arguments": {"key": "OWN2"}}}
 
 # The model writes each OWN word, and no other word in capitals.
 CONVERSATIONS = {
@@ -29,6 +30,16 @@ CONVERSATIONS = {
             {"role": "user", "content": "USER1"},
             {"role": "assistant", "reasoning_content": "OWN2", "content": "OWN3"},
         ]
+    },
+    "parallel calls": {
+        "tools": TOOLS,
+        "messages": [
+            {"role": "user", "content": " USER0 "},
+            {"role": "assistant", "content": "OWN1", "tool_calls": [_CALL, _SECOND_CALL]},
+            {"role": "tool", "tool_call_id": "a1b2c3d4e", "name": "look_up", "content": "RESULT0"},
+            {"role": "tool", "tool_call_id": "f5g6h7i8j", "name": "look_up", "content": "RESULT1"},
+            {"role": "assistant", "content": "\nOWN3 "},
+        ],
     },
     "tools": {
         "tools": TOOLS,

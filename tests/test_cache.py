@@ -1,9 +1,12 @@
+import fcntl
 import os
 import resource
 import shutil
 import signal
 import subprocess
 import sys
+import time
+import warnings
 
 import pytest
 from support import (
@@ -13,6 +16,7 @@ from support import (
     finish,
     lengths_of,
     numbered,
+    plain,
     run,
     start_ranks,
     text_records,
@@ -53,6 +57,20 @@ def test_a_damaged_chunk_is_rebuilt(path, cache, damage):
     with pytest.warns(StepfeedWarning, match="damaged"):
         assert run(feed_of(path)) == expected
     assert file.read_bytes() == whole
+
+
+@pytest.mark.parametrize("damage", [b"", b"\0" * 50_000, None], ids=["cut", "zeroed", "copied again"])
+@pytest.mark.parametrize("take", [next, lambda batches: batches._feed[1]], ids=["iterated", "indexed"])
+def test_a_chunk_that_is_written_over_while_it_is_mapped_changes_no_batch(cache, damage, take):
+    records = numbered([20_000])
+    expected, batches = plain(feed_of(records)[1]), iter(feed_of(records))
+    next(batches), batches._feed[0], time.sleep(0.3)
+    whole = (file := chunk_files(cache)[0]).read_bytes()
+    file.write_bytes(whole if damage is None else damage[: len(whole)])
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert plain(take(batches)) == expected
+    assert any("written over" in str(one.message) for one in caught) == (damage is not None)
 
 
 def test_whatever_affects_a_chunk_is_in_its_key(tmp_path, tiny, bytewise):
@@ -185,3 +203,17 @@ def test_list_and_prune(path, cache, tmp_path):
     command("cache", "prune", "--all")
     assert command("cache", "list").stdout.startswith("0 files")
     assert all(file.exists() for file in strangers)
+
+
+def test_a_stalled_consumer_stops_the_encoding(path):
+    next(iter(feed := feed_of(path, shuffle_window=1, prefetch=2)))
+    wait_until(lambda: feed.stats()["encoded_chunks"] == 3), time.sleep(0.3)
+    assert feed.stats()["encoded_chunks"] == 3
+
+
+def test_a_peer_that_holds_a_claim_and_is_stopped_is_not_waited_for_for_ever(cache, monkeypatch):
+    expected = run(feed_of(records := numbered([9])))
+    monkeypatch.setattr("stepfeed.feed.fetcher._PATIENCE_SECONDS", 0.1)
+    with (file := chunk_files(cache)[0]).rename(file.with_suffix(".part")).open() as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        assert run(feed_of(records)) == expected

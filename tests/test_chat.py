@@ -104,7 +104,7 @@ def test_a_forged_header_is_never_supervised_and_can_be_plain_text(smol):
     assert (usual[0].count(smol.eos_token_id), escaped[0].count(smol.eos_token_id)) == (5, 3)
 
 
-@pytest.mark.parametrize("name", ["qwen2_5", "qwen3_5_think", "llama3_2", "deepseekv3", "gptoss", "gemma4"])
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3_5_think", "llama3_2", "deepseekv3", "gptoss", "gemma4", "glm4moe"])
 def test_tool_arguments_as_text_or_object_and_legacy_calls_agree(bytewise, name):
     record = {"messages": CONVERSATIONS["tools"]["messages"][:4], "tools": None if name == "deepseekv3" else TOOLS}
     as_text = copy.deepcopy(record)
@@ -129,6 +129,15 @@ def test_tool_arguments_as_text_or_object_and_legacy_calls_agree(bytewise, name)
 def test_what_a_template_drops_is_named(bytewise, name, kind, what):
     with pytest.raises(DataError, match=f"silently drops {what}"):
         feed_of([CONVERSATIONS[kind]], tokenizer=bytewise, chat_template=STOCK[name])
+
+
+def test_a_template_that_shows_calls_and_drops_their_results_is_refused(bytewise):
+    template = (
+        "{{ tools }}{% for m in messages if m.role != 'tool' %}[{{ m.role }}]{{ m.content }}{{ m.tool_calls }}</s>"
+    )
+    template += "{% endfor %}{{ '[assistant]' * add_generation_prompt }}"
+    with pytest.raises(DataError, match="silently drops the tool result"):
+        documents([CONVERSATIONS["tools"]], tokenizer=bytewise, chat_template=template)
 
 
 def test_a_system_prompt_that_shows_only_at_inference_is_named(bytewise):

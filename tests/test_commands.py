@@ -1,8 +1,6 @@
-"""`explain` and `prepare`, and what an expected failure looks like."""
+"""`prepare`, and what an expected failure looks like."""
 
-import dataclasses
 import gzip
-import json
 import os
 import shutil
 import subprocess
@@ -76,6 +74,14 @@ def test_prepare_goes_on_after_a_kill_and_its_chunks_are_those_made_on_the_fly(r
     assert_as_on_the_fly(recipe, cache)
 
 
+def test_prepare_says_so_when_a_worker_is_killed(recipe, cache):
+    arguments = [sys.executable, "-m", "stepfeed", "prepare", recipe, "--workers", "2"]
+    with psutil.Popen(arguments, env=os.environ | {"PAUSE": "0.02"}, stderr=subprocess.PIPE, text=True) as process:
+        wait_until(lambda: chunk_files(cache))
+        next(child for child in process.children() if "spawn_main" in " ".join(child.cmdline())).kill()
+        assert process.communicate(timeout=60)[1].startswith("error: A worker was killed")
+
+
 def test_prepare_names_or_counts_bad_records(tmp_path, tiny):
     path = write_jsonl(tmp_path / "a.jsonl", [*text_records(9), {"text": 5}])
     assert f"error: {path}:10: " in command("prepare", "a.jsonl", "--tokenizer", tiny, check=False, cwd=tmp_path).stderr
@@ -106,20 +112,12 @@ def test_prepare_on_a_ray_cluster_that_loses_a_node(recipe, cache, tmp_path):
     assert_as_on_the_fly(recipe, cache)
 
 
-def test_explain_a_data_path(tmp_path, tiny):
-    path = write_jsonl(tmp_path / "a.jsonl", text_records(99))
-    arguments = "explain", path, "--tokenizer", tiny, "--seq-len", 64, "--batch-size", 3, "--step"
-    spans = Feed(path, tokenizer=tiny, seq_len=64, batch_size=3).explain(2)
-    assert json.loads(command(*arguments, 2, "--json").stdout) == [dataclasses.asdict(span) for span in spans]
-    assert command(*arguments, 2).stdout.splitlines()[-1].endswith(f"{path}:{spans[-1].line}")
-    assert "There is no step 999" in command(*arguments, 999, check=False).stderr
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ("train none.yaml", "cannot be read"),
         ("explain none.jsonl --step 0", "--seq-len"),
+        ("explain none.jsonl", "--record"),
         ("prepare none.jsonl", "does not exist"),
         ("prepare none.jsonl --set seq_len=5", "section.key=value"),
         ("cache prune --to lots", "20GB"),

@@ -82,7 +82,7 @@ def test_the_loss_is_the_decoupled_one(tmp_path, pretrained):
     recipe = recipe_in(tmp_path, pretrained, {"max_staleness": 2, "temperature": 0.8}, grpo=grpo, micro_batch_size=2)
     invoke("train", recipe)
     rows = check_against_naive(recipe, pretrained, temperature=0.8, **grpo)
-    assert all(max(row[name] for row in rows) > 0 for name in ("clipped", "masked", "logprob_gap", "max_staleness"))
+    assert all(max(row[name] for row in rows) > 0 for name in ("clipped", "masked", "logprob_gap", "staleness_max"))
 
 
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
@@ -116,7 +116,7 @@ def test_the_reward_rises_and_a_step_can_be_explained(tmp_path, pretrained):
     invoke("train", recipe := recipe_in(tmp_path, pretrained, options, val_sources="prompts.jsonl"))
     first, last = (row["val_reward"] for row in metrics(tmp_path / "out") if "val_reward" in row)
     assert first < 0.3 and last > 0.8 and steps_of(tmp_path)[-1]["accepted"] == 90
-    assert command("explain", recipe, "--step", 7).stdout.count("  advantage ") == 24
+    assert command("explain", recipe, "--step", 7).stdout.count(", advantage ") == 24
     assert "has no step 99" in command("explain", recipe, "--step", 99, check=False).stderr
 
 

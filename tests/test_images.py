@@ -1,6 +1,7 @@
 """Images in records and batches, with a processor of our own that shows their pixels."""
 
 import base64
+import errno
 import gzip
 import io
 import json
@@ -18,7 +19,7 @@ from picturing import Plain, album, encoded, images_in, noise, pixels_of, plain_
 from PIL import Image, ImageOps
 from support import chat, chunk_files, command, feed_of, plain, run, through_json, wait_until, write_jsonl
 
-from stepfeed import ConfigError, DataError, Source, StateMismatchError, StepfeedWarning
+from stepfeed import ConfigError, DataError, Source, StateMismatchError, StepfeedWarning, StorageError
 from stepfeed.images import MultiScalePatcher
 
 A, B = noise(1), noise(2, 24, 5)
@@ -441,3 +442,83 @@ def test_a_recipe_names_the_patcher_and_prepare_plans_from_headers(folder, tiny)
         f"data: {{sources: data.jsonl, tokenizer: {tiny}, image_root: pictures, processor: {processor}}}"
     )
     assert "3 documents and 21 tokens" in command("prepare", folder / "r.yaml").stdout
+
+
+def test_a_column_that_the_parts_were_made_from_is_no_second_image(folder, tiny):
+    parts = [{"type": "image", "image": "pictures/a.png"}, {"type": "text", "text": "Q"}]
+    path = write_jsonl(folder / "a.jsonl", [chat(parts, "A") | {"image": "pictures/a.png"}])
+    assert images_in(plain_feed(path, tiny, role_markers=True)) == pixels_of(A)
+
+
+@quietly
+def test_a_shard_keeps_a_stated_order_and_loses_no_image_silently(tmp_path, tiny):
+    def sample(key, names):
+        record = json.dumps({"text": "<image><image>", "image": names}).encode()
+        return [(f"s/{key}.A.PNG", encoded(A)), (f"s/{key}.b.png", encoded(B)), (f"s/{key}.json", record)]
+
+    members = [*sample(1, ["s/1.b.png", "s/1.A.PNG"]), *sample(2, ["x.png", "y.png"])]
+    path = shard(tmp_path / "00000.tar", [*members, ("3.heic", b"?"), ("3.txt", b"a"), ("4.txt", b"a")])
+    with tarfile.open(path, "a") as archive:
+        (link := tarfile.TarInfo("4.png")).type, link.linkname = tarfile.LNKTYPE, "s/1.b.png"
+        archive.addfile(link)
+    for sidecar in ("00000.parquet", "00000_stats.json"):  # as img2dataset writes them
+        (tmp_path / sidecar).write_text("{}")
+    assert images_in(feed := plain_feed(tmp_path, tiny, on_bad_record="skip")) == pixels_of(B, A)
+    assert [bad.line for bad in feed.bad_records()] == [2, 3, 4]
+
+
+@quietly
+def test_a_resume_is_refused_where_an_image_that_came_has_changed_its_window(tmp_path, tiny):
+    path, options = album(tmp_path, 30)[0], PACKED | {"on_bad_record": "skip", "role_markers": True}
+    (tmp_path / "1-0.png").rename(tmp_path / "late")
+    state = plain_feed(path, tiny, **options).state_dict(1)
+    (tmp_path / "late").rename(tmp_path / "1-0.png")
+    (feed := plain_feed(path, tiny, **options)).load_state_dict(state)
+    for _ in range(2):
+        with pytest.raises(StateMismatchError, match="an image has come or gone"):
+            feed[1]
+    feed.load_state_dict(state, amend=True)
+    with pytest.warns(StepfeedWarning, match="may repeat"):
+        assert next(iter(feed)).step == 1
+
+
+def test_a_fault_of_the_disk_is_not_cached_as_a_bad_image(folder, tiny, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.EIO, "Input/output error")
+
+    path = write_jsonl(folder / "a.jsonl", [{"text": "a"}, {"text": "b", "image": "pictures/a.png"}])
+    with monkeypatch.context() as patched, pytest.raises(StorageError, match="Input/output"):
+        patched.setattr("stepfeed.encode.images.files._local", fail)
+        list(plain_feed(path, tiny, on_bad_record="skip"))
+    assert images_in(plain_feed(path, tiny, on_bad_record="skip")) == pixels_of(A)
+
+
+@quietly
+@pytest.mark.parametrize("listed", [False, True])
+def test_a_dataset_is_planned_without_decoding_and_stays_as_it_is(tiny, listed):
+    images = [{"bytes": data, "path": None} for data in (encoded(A), b"no image")]
+    rows = {"text": ["<image>"] * 2, "images": [[one] if listed else one for one in images]}
+    feature = datasets.List(datasets.Image()) if listed else datasets.Image()
+    dataset = datasets.Dataset.from_dict(rows).cast_column("images", feature)
+    assert images_in(feed := plain_feed(dataset, tiny, on_bad_record="skip")) == pixels_of(A)
+    assert [bad.line for bad in feed.bad_records()] == [2] and dataset.features["images"] == feature
+    assert isinstance(dataset[0]["images"][0] if listed else dataset[0]["images"], Image.Image)
+
+
+def test_a_video_is_never_cut_or_passed_over(tiny):
+    for record in ({"input_ids": [5] * 40, "videos": ["v.mp4"]}, {"input_ids": [5] * 40, "image": "a.png"}):
+        with pytest.raises(DataError, match="need a processor"):
+            feed_of([record])
+    with pytest.raises(DataError, match="not supported"):
+        plain_feed([chat("<video>", "A") | {"video": "v.mp4"}], tiny)
+    with pytest.raises(ConfigError, match="would cut"):
+        plain_feed([{"input_ids": [5] * 99, "videos": ["v.mp4"]}], tiny, packing="concat")[0]
+
+
+def test_a_blank_image_keeps_its_large_arrays_of_indexes(tiny):
+    class Indexed(Plain):
+        def process(self, image):
+            return {"places": np.arange(5000)[None]}
+
+    batch = plain_feed([{"text": "a"}], tiny, processor=Indexed())[0].with_image()
+    assert batch["places"].tolist() == [list(range(5000))]

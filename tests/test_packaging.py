@@ -25,7 +25,7 @@ def test_the_wheel_works_without_any_extra(tmp_path, tiny):
     python("-m", "build", "--outdir", tmp_path, ROOT)
     [wheel] = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
-        assert "stepfeed/py.typed" in archive.namelist()
+        assert {"stepfeed/py.typed", "stepfeed/report/page.html"} <= set(archive.namelist())
     venv.create(tmp_path / "env", with_pip=True)
     call("pip", "install", "--constraint", ROOT / "constraints.txt", wheel).check_returncode()
 

@@ -479,3 +479,39 @@ os.kill(os.getpid(), 9)
     logs, alive = launched_in(arena.folder)
     assert len(logs) == 1
     wait_until(lambda: not alive(), 20)
+
+
+@pytest.mark.parametrize(
+    ("kind", "transport", "calls"),
+    [
+        ("vllm", Disk(keep=0), "pause collective_rpc reset_prefix_cache update_weight_version resume"),
+        ("sglang", Disk(keep=0), "pause_generation update_weights_from_disk continue_generation"),
+        ("sglang", "broadcast", "begin_weight_update update_weights_from_distributed end_weight_update"),
+    ],
+)
+def test_an_update_makes_its_calls_in_order_and_keep_0_removes_nothing(arena, kind, transport, calls):
+    with arena.rollouts(server := arena.server(kind), transport=transport) as rollouts:
+        arena.run(rollouts, 3)
+    assert " ".join(server.calls).replace("/", "").count(calls) == 3
+    assert len(list(arena.folder.glob("run/weights/*"))) == 3 * (transport != "broadcast")
+    assert ("/destroy_weights_update_group" in server.calls) == (transport == "broadcast")
+
+
+def test_penalties_reach_vllm_and_an_answer_of_one_stop_token_is_an_episode(arena):
+    (server := arena.server()).answer = lambda ids, seed: [0]
+    batch = next(rollouts := arena.rollouts(server, frequency_penalty=0.5))
+    assert batch.loss_tokens == 6 and set(batch.fields["text"]) == {""}
+    assert min(rollouts.stats()["last_step"][name] for name in ("episode_seconds", "token_seconds")) > 0
+    next(arena.rollouts(server, min_new_tokens=2, ignore_eos=True, run_dir=arena.folder / "other"))
+    first, last = server.requests[0][1], server.requests[-1][1]
+    assert (first["frequency_penalty"], last["min_tokens"], last["ignore_eos"]) == (0.5, 2, True)
+
+
+def test_vllm_is_launched_with_the_flags_that_the_run_needs(arena, tmp_path):
+    (tmp_path / "python").write_text('#!/bin/sh\necho "$@"'), (tmp_path / "python").chmod(0o700)
+    launch = Launch("vllm:d1t2p2", python=str(tmp_path / "python"), devices=[0, 1, 2, 3])
+    with pytest.raises(EngineError, match="server ended"):
+        next(arena.rollouts(launch=launch, transport="lora", temperature=0.7))
+    said = next(arena.folder.glob("run/servers/*.log")).read_text()
+    wanted = "--host 127.0.0.1", "--tensor-parallel-size 2 --pipeline-parallel-size 2", "--enable-lora", "processed_log"
+    assert all(flags in said for flags in wanted)

@@ -299,6 +299,10 @@ async def endless_play(record, client):
     return episode
 
 
+async def voiding_play(record, client):
+    return None if record["number"] == 1 else await client.generate()
+
+
 async def stuck_play(record, client):
     await slow_reward(record, None)
     return await client.generate()
@@ -315,6 +319,7 @@ async def stuck_play(record, client):
         ({"reward": failing(lambda: time.sleep(5)), "reward_timeout": 1}, "reward", "more than 1 s"),
         ({"reward": slow_reward, "reward_timeout": 0.3}, "reward", "more than 0.3 s"),
         ({"play": cancelling_play}, "play", "CancelledError"),
+        ({"play": voiding_play}, "too_few", ""),
         ({"play": endless_play}, "play", "fills seq_len"),
         ({"play": stuck_play, "episode_timeout": 2}, "timeout", "more than 2 s"),
         ({"group_filter": lambda record, episodes: 1 / (record["number"] - 1)}, "filter", "ZeroDivisionError"),
@@ -411,3 +416,8 @@ def test_bad_arguments_are_named(arena, options, message):
 def test_a_file_without_prompts_fails_at_once(arena):
     with pytest.raises(DataError, match=r"other.jsonl:1: .*\['ask'\].*fields="):
         arena.rollouts(sources=write_jsonl(arena.folder / "other.jsonl", [{"ask": "what"}]))
+
+
+def test_a_source_of_prompts_with_an_option_that_would_be_ignored_is_refused(arena):
+    with pytest.raises(ConfigError, match="cannot have its own image_root"):
+        arena.rollouts(sources=Source(arena.prompts, image_root=arena.folder))

@@ -3,7 +3,7 @@ import math
 import pytest
 from support import feed_of, lengths_of, numbered, run, text_records, write_jsonl
 
-from stepfeed import StateMismatchError
+from stepfeed import Source, StateMismatchError
 
 
 @pytest.fixture
@@ -93,3 +93,18 @@ def test_seek_moves_the_next_iteration(path):
     expected = run(feed)
     feed.seek(7)
     assert run(feed) == expected[7:]
+
+
+def test_the_order_of_an_options_keys_is_no_difference_but_a_templates_date_is(tiny):
+    def feed(fields, date):
+        return feed_of(Source([{"q": "a", "a": "b"}], fields=fields), tokenizer=tiny, template_args={"date": date})
+
+    state = feed({"question": "q", "answer": "a"}, "2026-01-01").state_dict()
+    feed({"answer": "a", "question": "q"}, "2026-01-01").load_state_dict(state)
+    with pytest.raises(StateMismatchError, match="template"):
+        feed({"question": "q", "answer": "a"}, "2026-01-02").load_state_dict(state)
+
+
+def test_more_passes_do_not_make_up_for_fewer_steps(path):
+    with pytest.raises(StateMismatchError, match="only be made longer"):
+        feed_of(path, epochs=2, max_steps=10).load_state_dict(feed_of(path, epochs=1, max_steps=1000).state_dict())

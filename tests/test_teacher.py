@@ -118,6 +118,13 @@ def test_any_world_size_resume_or_random_access_gives_the_same_noisy_batches(ser
     for feed in ranks:
         feed.load_state_dict(state)
     assert [rows_of(batches)[:4] for batches in zip(*ranks, strict=True)] == expected[3:]
+    with pytest.raises(StateMismatchError, match="the teacher's transform"):
+        served.feed(records, PACKED | {"epochs": 2}, transform=GaussianNoise(0.2)).load_state_dict(state)
+
+
+def test_a_resume_asks_for_nothing_that_came_before_it(served):
+    (feed := served.feed(numbered([4] * 9))).load_state_dict(feed.state_dict(7))
+    assert len(list(feed)) == 2 and sorted(ids[0] for ids in served.server.prompts) == [29, 33]
 
 
 def test_a_rank_asks_only_for_its_own_spans(served):

@@ -252,3 +252,24 @@ def test_a_wrong_stored_file_is_replaced_lost_or_raised(served, prepared, change
 def test_stored_states_need_their_folder(served):
     with pytest.raises(ConfigError, match="Set stored to the folder"):
         served.feed(ONE, stored=True)[0]
+
+
+def test_a_missing_a_damaged_and_a_sound_span_in_one_batch(served, cache):
+    records, row = numbered([3, 4, 5]), {"batch_size": 3}
+    served.feed(records[1:2], cache=True)[0]
+    [file] = cache.rglob("*.safetensors")
+    served.feed(records[2:], cache=True)[0], file.write_bytes(b"cut")
+    with pytest.warns(StepfeedWarning, match="damaged"):
+        batch = (feed := served.feed(records, row, cache=True, on_missing="skip"))[0]
+    assert batch.token_mask.sum(1).tolist() == [0, 0, 5] and batch.lost_tokens == 5
+    assert [feed.stats()["teacher"][kind] for kind in ("missing", "failed", "cached")] == [1, 1, 1]
+
+
+def test_a_handle_that_cannot_be_removed_is_a_warning(served, monkeypatch):
+    def refuse(path):
+        raise PermissionError(13, "Permission denied")
+
+    with monkeypatch.context() as patched, pytest.warns(StepfeedWarning, match="Permission denied"):
+        patched.setattr("stepfeed.engines.transfers.os.unlink", refuse)
+        assert_right(batch := served.feed(numbered([3]))[0])
+    assert not batch.lost_tokens

@@ -5,7 +5,7 @@ import random
 
 import pytest
 import sentencepiece
-from support import GPT2, ROOT, SMOL, documents, feed_of, texts, write_jsonl
+from support import GPT2, ROOT, SMOL, chat, documents, feed_of, targets, texts, write_jsonl
 from transformers import AutoTokenizer
 
 from stepfeed import ConfigError, StepfeedWarning
@@ -105,3 +105,11 @@ def test_a_tokenizer_without_an_eos_needs_one_named():
         feed_of([{"text": "hi"}], tokenizer=name)
     [(ids, _)] = documents([{"text": "Hi there"}], tokenizer=name, eos_token="[SEP]")
     assert ids == AutoTokenizer.from_pretrained(name).encode("Hi there")
+
+
+def test_masks_with_sentencepiece(pieces):
+    oracle = sentencepiece.SentencePieceProcessor(model_file=str(pieces))
+    records = [chat("the row", "a token", "rank", "数据 pack"), {"prompt": "the feed ", "completion": "of a step"}]
+    found = documents(records, tokenizer=pieces, role_markers={"user": "row", "assistant": "step"})
+    assert [targets(document, oracle) for document in found] == [["a token", "数据 pack"], ["of a step"]]
+    assert [labels.count(oracle.eos_id()) for _, labels in found] == [2, 1]

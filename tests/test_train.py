@@ -188,7 +188,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_says_how_to_see_the_step(re
     step, printed = len(losses(output)), shlex.split(str(caught.value).splitlines()[1])
     assert (printed[0], latest(output).name) == ("stepfeed", f"000001-step-{step}")
     spans = Feed.from_recipe(recipe, seq_len=20).explain(step)
-    assert [line.split()[-1] for line in command(*printed[1:]).stdout.splitlines()[1:]] == [
+    assert [line.split()[-1] for line in command(*printed[1:]).stdout.splitlines() if line.startswith("row ")] == [
         f"{s.file}:{s.line}" for s in spans
     ]
 
@@ -291,3 +291,8 @@ def test_a_run_moves_from_a_gpu_to_the_cpu(recipe, output, tmp_path):
     invoke("train", recipe)
     assert losses(output) == pytest.approx(losses(tmp_path / "cpu"), abs=1e-3)
     assert metrics(output)[0]["memory"]["device_total_gb"] > 0
+
+
+def test_a_section_of_another_objective_is_refused(recipe):
+    with pytest.raises(ConfigError, match=r"no use for train\.grpo"):
+        invoke("train", recipe, "--set", "train.grpo.clip=0.1")

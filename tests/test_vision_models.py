@@ -298,6 +298,7 @@ def test_only_records_with_images_go_to_the_teachers_chat_endpoint_and_its_ids_a
         with pytest.warns(StepfeedWarning, match=":4 without states.*other token ids"):
             batch = feed[0]
     server.close()
+    assert not any(body.get("continue_final_message") or body.get("add_generation_prompt") for body in server.bodies)
     assert sorted("messages" in body for body in server.bodies) == [False] * 2 + [True] * 4
     assert (
         len(list(spans_in(batch))) == 5

@@ -16,6 +16,7 @@ from stepfeed.errors import (
 if TYPE_CHECKING:
     from stepfeed.batch.batch import Batch
     from stepfeed.documents import Span
+    from stepfeed.feed.bad_records import SkippedRecord
     from stepfeed.feed.feed import Feed
     from stepfeed.sources.source import Source
 
@@ -26,6 +27,7 @@ __all__ = [
     "DataError",
     "EngineError",
     "Feed",
+    "SkippedRecord",
     "Source",
     "Span",
     "StateMismatchError",
@@ -35,7 +37,13 @@ __all__ = [
 ]
 
 # Imported at first use, so that `stepfeed --help` does not wait for NumPy.
-_HOMES = {"Batch": "batch.batch", "Feed": "feed.feed", "Source": "sources.source", "Span": "documents"}
+_HOMES = {
+    "Batch": "batch.batch",
+    "Feed": "feed.feed",
+    "SkippedRecord": "feed.bad_records",
+    "Source": "sources.source",
+    "Span": "documents",
+}
 
 
 def __getattr__(name: str) -> Any:

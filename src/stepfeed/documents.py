@@ -1,6 +1,6 @@
 """Documents: encoded records, as flat arrays plus offsets. Every stage speaks this one type."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -65,6 +65,8 @@ class Documents:
     """The image files that made records bad, each with its `signature`. Mending one outdates the chunk."""
     special: Sequence[tuple[int, str]] = ()
     """The line of each record that spells out a special token without escaping, and its first one."""
+    is_intact: Callable[[], bool] | None = None
+    """For arrays that are mapped from the cache: whether they still hold what was verified."""
 
     def __len__(self) -> int:
         return len(self.lines)

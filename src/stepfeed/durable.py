@@ -2,11 +2,18 @@
 
 import fcntl
 import os
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
+import msgspec
+
+from stepfeed.documents import digest
 from stepfeed.errors import ConfigError, printable
+
+T = TypeVar("T")
 
 
 def write_durably(path: Path, data: bytes) -> None:
@@ -18,6 +25,32 @@ def write_durably(path: Path, data: bytes) -> None:
         os.fsync(stream.fileno())
     draft.replace(path)
     sync_folder(path.parent)
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """For what may be lost in a power cut, and may have several writers."""
+    draft = path.with_name(f"{uuid.uuid4().hex}.part")
+    try:
+        draft.write_bytes(data)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_sealed(path: Path, value: msgspec.Struct) -> None:
+    """As JSON with a checksum."""
+    fields = msgspec.json.decode(msgspec.json.encode(value))
+    write_durably(path, msgspec.json.format(msgspec.json.encode(fields | {"checksum": digest(fields)})))
+
+
+def read_sealed(path: Path, kind: type[T], version: int) -> T:
+    """Raises `ValueError` with what is wrong. The checksum is of the fields as stored, so `kind` may gain others."""
+    fields = msgspec.json.decode(path.read_bytes(), type=dict)
+    if fields.pop("checksum", None) != digest(fields):
+        raise ValueError("it is not as it was written")
+    if fields.get("version") != version:
+        raise ValueError(f"it has version {fields.get('version')}, and this stepfeed knows {version}: upgrade it")
+    return msgspec.convert(fields, kind)
 
 
 def sync_folder(folder: Path) -> None:

@@ -2,7 +2,6 @@
 
 import difflib
 import importlib
-import numbers
 import warnings
 from collections.abc import Collection
 from typing import Any
@@ -77,35 +76,3 @@ def suggest(name: object, known: Collection[str]) -> str:
     """The second half of a message about an unknown name."""
     nearest = difflib.get_close_matches(str(name), known, n=1)
     return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from {', '.join(map(repr, known))}."
-
-
-def check_int(name: str, value: object, minimum: int | None = None) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise ConfigError(f"{name} must be a whole number, not {brief(value)}.")
-    if minimum is not None and int(value) < minimum:
-        raise ConfigError(f"{name} must be at least {minimum}, not {value}.")
-    return int(value)
-
-
-def check_fraction(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < 1:
-        raise ConfigError(f"{name} must be a number from 0 to below 1, not {brief(value)}.")
-    return float(value)
-
-
-def check_amount(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < float("inf"):
-        raise ConfigError(f"{name} must be a number that is not negative, not {brief(value)}.")
-    return float(value)
-
-
-def check_flag(name: str, value: object) -> bool:
-    if not isinstance(value, bool):
-        raise ConfigError(f"{name} must be True or False, not {brief(value)}.")
-    return value
-
-
-def check_choice(name: str, value: object, choices: Collection[str]) -> str:
-    if not isinstance(value, str) or value not in choices:
-        raise ConfigError(f"{name} cannot be {brief(value)}. {suggest(value, choices)}")
-    return value

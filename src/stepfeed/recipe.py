@@ -226,7 +226,7 @@ def _parse(text: bytes | str, where: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ConfigError(f"{where}{line}: invalid YAML ({printable(str(error.problem))}). Mend it.") from None
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise ConfigError(f"{where}: this is not a YAML recipe ({brief(str(error))}). Check the path.") from None
 
 

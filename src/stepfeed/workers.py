@@ -10,8 +10,10 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from typing import Any, NamedTuple, TypeVar
+
+from stepfeed.errors import StepfeedError
 
 T = TypeVar("T")
 
@@ -87,6 +89,13 @@ class Workers:
                 future.set_result(task())
             except BaseException as error:  # a Rust panic is no Exception, and whoever waits must hear of it
                 future.set_exception(error)
+
+
+def result_of(future: Future[T]) -> T:
+    try:
+        return future.result()
+    except CancelledError:
+        raise StepfeedError("The feed was closed while this step was being prepared.") from None
 
 
 def in_thread(task: Callable[[], T]) -> Future[T]:

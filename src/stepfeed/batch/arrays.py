@@ -43,3 +43,21 @@ def empty_beside(other: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> An
     if torch.cuda.is_initialized() and other.is_pinned():
         return torch.empty(shape, dtype=getattr(torch, dtype.name), pin_memory=True)
     return as_torch(np.empty(shape, dtype))  # NumPy asks for huge pages, which are several times faster to touch
+
+
+def copy_of(array: Any, shift: bool) -> Any:
+    """`shift` moves it one position on, and leaves the first unset. NumPy's memory is the faster to touch."""
+    on_host = isinstance(array, np.ndarray) or (array.device.type == "cpu" and not array.requires_grad)
+    if not on_host:
+        return array.roll(1, 1) if shift else array.clone()
+    copy = empty_beside(array, (source := as_numpy(array)).shape, source.dtype)
+    target, source = (one.view(f"u{source.itemsize}") for one in (as_numpy(copy), source))
+    if shift:
+        target, source = target[:, 1:], source[:, :-1]
+    target[...] = source
+    return copy
+
+
+def fill(array: Any, where: Any, value: int) -> None:
+    """At some positions of its rows. Under a mask, torch would go through every element."""
+    array[where.nonzero() if isinstance(where, np.ndarray) else where.nonzero(as_tuple=True)] = value

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stepfeed.batch.arrays import as_numpy, import_torch
+from stepfeed.batch.arrays import as_numpy, copy_of, fill, import_torch
 from stepfeed.batch.images import Images
 from stepfeed.batch.notebook import batch_html
+from stepfeed.checks import check_int
 from stepfeed.documents import IGNORE
-from stepfeed.errors import ConfigError, check_int
+from stepfeed.errors import ConfigError
 
 HIDDEN_STATES, LAST_STATES = "hidden_states", "verifier_last_hidden_states"
 
@@ -25,7 +26,8 @@ class Place(NamedTuple):
     stop: int
 
     @property
-    def index(self) -> tuple[int, slice]:  # type: ignore[override]
+    def at(self) -> tuple[int, slice]:
+        """To index an array with."""
         return self.row, slice(self.start, self.stop)
 
 
@@ -140,11 +142,10 @@ class Batch(MutableMapping[str, Any]):
         if HIDDEN_STATES not in self or self._is_shifted:
             raise ConfigError("shifted() takes a batch from a feed with a teacher, and only once.")
         kept, fills = self.token_mask & (self["position_ids"] > 0), padding(self._pad_id)
-        arrays = {key: value.copy() if isinstance(value, np.ndarray) else value.clone() for key, value in self.items()}
-        arrays[HIDDEN_STATES][:, 1:] = self[HIDDEN_STATES][:, :-1]
+        arrays = {key: copy_of(value, shift=key == HIDDEN_STATES) for key, value in self.items()}
         for key, value in self._by_row().items():
             if value.shape[:2] == kept.shape:
-                arrays[key][~kept] = fills.get(key, 0)
+                fill(arrays[key], ~kept, fills.get(key, 0))
         return dataclasses.replace(self, _arrays=arrays, _is_shifted=True)
 
     def places(self) -> list[Place]:
@@ -154,13 +155,13 @@ class Batch(MutableMapping[str, Any]):
         found = np.stack([rows, starts, starts + np.diff(edges)], axis=1)[documents[rows, starts] >= 0]
         return list(itertools.starmap(Place, found.tolist()))
 
-    def lose(self, places: Sequence[Place]) -> None:
+    def _lose(self, places: Sequence[Place]) -> None:
         """Turn these spans into padding, and count their targets in `lost_tokens`."""
         fills = padding(self._pad_id)
         for place in places:
-            self.lost_tokens += int((self["labels"][place.index] != IGNORE).sum())
+            self.lost_tokens += int((self["labels"][place.at] != IGNORE).sum())
             for key, value in self._by_row().items():
-                value[place.index] = fills.get(key, 0)
+                value[place.at] = fills.get(key, 0)
 
     @property
     def pixels(self) -> dict[str, Any]:

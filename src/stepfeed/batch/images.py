@@ -13,7 +13,7 @@ _SMALL = 4096
 
 
 class Blank(NamedTuple):
-    """A small image for rows that have none. Only its shapes matter, so a batch stays light to pickle."""
+    """A small image for rows that have none. Of its pixels only the shapes matter, so a batch stays light to pickle."""
 
     ids: list[int]
     outputs: Mapping[str, Array | tuple[tuple[int, ...], np.dtype[Any]]]
@@ -21,7 +21,10 @@ class Blank(NamedTuple):
 
     @staticmethod
     def of(ids: list[int], outputs: Mapping[str, Array], axes: Mapping[str, int | None]) -> "Blank":
-        light = {key: one if one.size <= _SMALL else (one.shape, one.dtype) for key, one in outputs.items()}
+        light = {
+            key: (one.shape, one.dtype) if one.size > _SMALL and (one.dtype.kind == "f" or (one == 1).all()) else one
+            for key, one in outputs.items()
+        }
         return Blank(ids, light, dict(axes))
 
     def arrays(self) -> dict[str, Array]:

@@ -51,7 +51,7 @@ def _grid_positions(batch: Batch, model: Any, pixels: Mapping[str, Any]) -> torc
     grids, used = pixels["image_grid_thw"], 0
     merged = (grids.prod(1) // model.config.vision_config.spatial_merge_size**2).tolist()
     for place in batch.places():
-        ids, flags = (batch[key][place.index][None] for key in ("input_ids", "mm_token_type_ids"))
+        ids, flags = (batch[key][place.at][None] for key in ("input_ids", "mm_token_type_ids"))
         first, left = used, int(flags.sum())
         while left > 0:
             left, used = left - merged[used], used + 1

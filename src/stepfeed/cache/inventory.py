@@ -21,10 +21,9 @@ from stepfeed.sources.remote import Remote, is_url
 
 CHUNKS, STATES = f"chunks-v{FORMAT_VERSION}", "states-v1"
 _NAME = r"([0-9a-f]{16})/([0-9a-f]{2})/\2[0-9a-f]{30}\.(chunk|safetensors|part)"
-_OURS = re.compile(rf".*/(?:{CHUNKS}|{STATES})/{_NAME}", re.DOTALL)
+_OURS = re.compile(rf".*/(?:chunks|states)-v\d+/{_NAME}", re.DOTALL)
 _CLOCK_TICK = 0.02  # files' times are this coarse
 _SLACK = 10  # a tenth of a limit is kept free, and the cache is measured again after half of that
-_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
 class Entry(NamedTuple):
@@ -42,13 +41,6 @@ def local_folder(given: str | os.PathLike[str] | None) -> tuple[Path, str | None
     places = [os.fspath(place).removeprefix("file://") for place in choices if place]
     folder = next(place for place in places if not is_url(place))
     return Path(folder).expanduser().absolute(), places[0] if is_url(places[0]) else None
-
-
-def parse_size(name: str, value: object) -> int:
-    if not (found := _SIZE.fullmatch(str(int(value)) if type(value) is float else str(value).strip())):
-        raise ConfigError(f'{name} must be a number of bytes, or a size such as "20GB", not {brief(value)}.')
-    power = "kmgt".index(found[2].lower()) + 1 if found[2] else 0
-    return int(float(found[1]) * (1024 if found[3] else 1000) ** power)
 
 
 class Inventory:

@@ -1,5 +1,6 @@
 """Finds a chunk in the cache, or has it encoded and publishes it."""
 
+import dataclasses
 import os
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -10,11 +11,12 @@ import numpy as np
 
 from stepfeed.cache.claims import claim
 from stepfeed.cache.format import Damaged, deserialize, serialize
-from stepfeed.cache.inventory import CHUNKS, Limit, local_folder, parse_size
+from stepfeed.cache.inventory import CHUNKS, Limit, local_folder
+from stepfeed.cache.mapped import Mapped
+from stepfeed.checks import check_size
 from stepfeed.documents import Documents
 from stepfeed.errors import ConfigError, StorageError, printable, warn
 from stepfeed.sources.files import signature
-from stepfeed.sources.mapping import map_file
 from stepfeed.sources.remote import Remote
 
 
@@ -36,7 +38,7 @@ class Cache:
         self.folder, url = local_folder(given)
         self.place = url or str(self.folder)
         self._remote = None if url is None else Remote(url)
-        self._limit = Limit(self.folder, CHUNKS, None if limit is None else parse_size("cache_limit", limit))
+        self._limit = Limit(self.folder, CHUNKS, None if limit is None else check_size("cache_limit", limit))
         self._prepared_only = prepared_only
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -103,7 +105,7 @@ class Cache:
 
     def _read(self, path: Path, key: Key, tokens: bool) -> Documents | None:
         try:
-            documents = deserialize(key.name, map_file(path), tokens=tokens)
+            documents = deserialize(key.name, (mapped := Mapped(path, key.name)).data, tokens=tokens)
         except (OSError, Damaged):
             return None
         if _is_outdated(documents):
@@ -111,7 +113,7 @@ class Cache:
                 path.unlink()
             return None
         self._limit.use(path)
-        return documents
+        return dataclasses.replace(documents, is_intact=mapped.is_intact) if tokens else documents
 
     def _download(self, remote: Remote, key: Key, tokens: bool) -> Documents | None:
         name, path = remote.below(key.path), self.folder / key.path

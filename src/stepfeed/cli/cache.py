@@ -51,7 +51,7 @@ def prune(
     \b
     stepfeed cache prune --to 20GB --dry-run
     """
-    from stepfeed.cache.inventory import parse_size
+    from stepfeed.checks import check_size
 
     if to is None and older_than is None and not group and not everything:
         raise ConfigError("Say what to remove: --to SIZE, --older-than DAYS, --group NAME or --all.")
@@ -61,7 +61,7 @@ def prune(
     before = -1.0 if older_than is None else time.time() - older_than * 86400
     chosen = {entry for entry in inventory.entries if everything or entry.used < before or entry.group in (group or ())}
     inventory.entries = [entry for entry in inventory.entries if entry not in chosen]
-    removed = [*chosen, *([] if to is None else inventory.over(parse_size("--to", to)))]
+    removed = [*chosen, *([] if to is None else inventory.over(check_size("--to", to)))]
     try:
         inventory.remove([] if dry_run else removed)
     except OSError as error:

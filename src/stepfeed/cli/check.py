@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 def check(
     target: Target,
     sample: Annotated[
-        int | None, typer.Option(min=1, metavar="RECORDS", help="Read only about so many of each source.")
-    ] = None,
+        int, typer.Option(min=0, metavar="RECORDS", help="Read about so many of each source. 0 reads all.")
+    ] = 0,
     examples: Annotated[int, typer.Option(min=0, help="How many files and lines to name for each finding.")] = 5,
     as_json: AsJson = False,
     overrides: Overrides = None,
@@ -37,7 +37,7 @@ def check(
 
     subject = subject_of(target, overrides, tokenizer, seq_len, batch_size)
     with progress_bar("checking") as show:
-        findings = run(subject, sample, examples, show)
+        findings = run(subject, sample or None, examples, show)
     if as_json:
         print(json.dumps({"ok": findings.ok, **dataclasses.asdict(findings)}, indent=1))
     else:

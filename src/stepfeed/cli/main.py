@@ -7,12 +7,12 @@ from typing import Annotated, Any
 import typer
 
 import stepfeed
-from stepfeed.cli import cache, check, explain, prepare, report, train
+from stepfeed.cli import cache, check, explain, init, prepare, report, train
 from stepfeed.errors import StepfeedError, StepfeedWarning
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 _COMMANDS: dict[Any, str] = {
-    report.init: "Write a recipe that fits the data.",
+    init.init: "Write a recipe that fits the data.",
     check.check: "Count what is in the data, and say what to mend.",
     explain.explain: "Show a step as text, or find a record's steps.",
     report.report: "Write one HTML file about the data and the run.",

@@ -1,4 +1,4 @@
-"""`stepfeed report` and `stepfeed init`."""
+"""`stepfeed report`."""
 
 import warnings
 from pathlib import Path
@@ -7,16 +7,17 @@ from typing import Annotated
 import typer
 
 from stepfeed.cli.inputs import BatchSize, Overrides, SeqLen, State, Target, Tokenizer, subject_of
+from stepfeed.cli.outputs import Output, check_place, write_output
 from stepfeed.cli.progress import progress_bar
 from stepfeed.cli.terminal import say
-from stepfeed.errors import ConfigError, StepfeedWarning, StorageError, printable
+from stepfeed.errors import ConfigError, StepfeedWarning
 
 _EXAMPLES = 20
 
 
 def report(
     target: Target,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = Path("report.html"),
+    output: Output = Path("report.html"),
     sample: Annotated[
         int, typer.Option(min=0, metavar="RECORDS", help="Read about so many of each source. 0 reads all.")
     ] = 200_000,
@@ -37,51 +38,14 @@ def report(
     from stepfeed.report.page import make_page
 
     subject = subject_of(target, overrides, tokenizer, seq_len, batch_size, state)
-    _check_place(output)
+    check_place(output)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Bad records are being skipped", StepfeedWarning)
         with progress_bar("checking") as show:
             findings = check(subject, sample or None, _EXAMPLES, show)
         if not findings.sources and not (subject.run and subject.run.is_dir()):
             raise ConfigError(findings.advice[0].text)
-        _write(
+        write_output(
             output, page := make_page(subject, findings, "/".join(Path(target.partition("?")[0]).parts[-2:]) or target)
         )
     say(f"Wrote {output}, {len(page) / 1e6:.1f} MB." + " It shows what would stop training." * (not findings.ok))
-
-
-def init(
-    data: Annotated[str, typer.Argument(metavar="DATA", help="A data file, folder, glob or URL.")],
-    model: Annotated[str, typer.Option(help="The Hub name or the folder of the model to fine-tune.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = Path("recipe.yaml"),
-) -> None:
-    """Write a short recipe that fits the data.
-
-    \b
-    stepfeed init chats.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct
-    """
-    from stepfeed.report.starter import starter
-
-    if output.exists() or output.suffix not in (".yaml", ".yml"):
-        raise ConfigError(f"{printable(str(output))} exists, or does not end in .yaml. Name another with --output.")
-    _check_place(output)
-    with progress_bar("reading") as show, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Bad records are being skipped", StepfeedWarning)
-        text = starter(data, model, output, show)
-    _write(output, text.encode())
-    for line in text.splitlines():
-        say(line)
-    say()
-    say(f"Wrote {output}.")
-
-
-def _check_place(path: Path) -> None:
-    if path.is_dir() or not path.absolute().parent.is_dir():
-        raise ConfigError(f"--output {printable(str(path))} is not a file in a folder that exists. Name another.")
-
-
-def _write(path: Path, data: bytes) -> None:
-    try:
-        path.write_bytes(data)
-    except OSError as error:
-        raise StorageError(f"Cannot write {printable(str(path))} ({error.strerror}). Name another --output.") from None

@@ -128,6 +128,7 @@ class Encoder:
                 if self._options.keep_fields:
                     attachments.append(_with_pictures(riding, draft.pictures) if draft.pictures else riding)
                     counts["images"] += len(draft.pictures)
+                    counts["videos"] += bool(riding.get("videos"))
         groups = [
             Group(list(alike), *self._text_encoder().encode(list(alike.values()), backend(), counts))
             for alike in texts.values()

@@ -6,12 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from stepfeed.checks import check_choice, check_flag, check_fraction
 from stepfeed.encode.images.files import Access
 from stepfeed.encode.images.pretrained import TransformersProcessor
 from stepfeed.encode.images.processor import Processor
 from stepfeed.encode.images.vision import MOST_PIXELS, Vision
 from stepfeed.encode.tokenizer.base import Tokenizer
-from stepfeed.errors import ConfigError, brief, check_choice, check_flag, check_fraction
+from stepfeed.errors import ConfigError, brief
 from stepfeed.sources.records import Record
 from stepfeed.sources.source import Source
 

@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from stepfeed.errors import BadRecord, ConfigError, brief, check_choice
+from stepfeed.checks import check_choice
+from stepfeed.errors import BadRecord, ConfigError, brief
 from stepfeed.sources.formats.detect import FILE_FORMATS
 from stepfeed.sources.records import Record
 
@@ -73,7 +74,7 @@ class Recogniser:
         shape, names, media = match
         if media and any(record[key] not in ([], "") for key in media):
             raise BadRecord(
-                "the record has images or video, which need a processor, or audio, which is not supported. "
+                "the record has images or `videos`, which need a processor, or other media, which are not supported. "
                 f"To train on its text alone, set format={shape!r} on the source."
             )
         return shape, {ours: record[theirs] for ours, theirs in names}
@@ -106,7 +107,8 @@ class Recogniser:
         for name, shape in self._shapes.items():
             if found := self._found(shape, keys):
                 # Beside text, a lone `image` is more often a page's thumbnail.
-                unused = _SOUNDS if self._sees_images else ("images",) if name in ("text", "tokens") else _MEDIA
+                plain = ("images",) if name == "text" else _MEDIA
+                unused = (*_SOUNDS, *["video"] * (name != "text")) if self._sees_images else plain
                 return _Match(name, list(found.items()), [key for key in keys if key in unused and not self._chosen])
         raise BadRecord(
             f"the record has the fields {brief(list(keys), 300)}, leaving out null ones, and these fit no shape. "

@@ -48,6 +48,8 @@ class Request(NamedTuple):
     shown: Shown | None = None
     compact: Sequence[int] | None = None
     """`ids` with one marker in place of each image's placeholder."""
+    continues: bool = False
+    """Whether `ids` hold generated tokens."""
 
 
 class Segment(NamedTuple):

@@ -14,7 +14,8 @@ from contextlib import ExitStack, suppress
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 
-from stepfeed.errors import ConfigError, EngineError, brief, check_amount, printable
+from stepfeed.checks import check_amount
+from stepfeed.errors import ConfigError, EngineError, brief, printable
 
 _ALLOCATION = re.compile(r"(sglang|vllm):((?:[dtp][1-9]\d*)+)")
 _LOG_TAIL = 1500

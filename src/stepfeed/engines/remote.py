@@ -119,7 +119,9 @@ class Remote(ABC):
             raise Refused("a server expands an image's marker itself, so a prompt with images cannot be token ids")
         return await asyncio.wrap_future(in_thread(request.shown.urls))
 
-    def _other_expansion(self) -> EngineError:
+    def _other_expansion(self, request: Request) -> EngineError:
+        if request.continues:  # around images, servers tokenize some models' prompts anew
+            return Refused(f"{self.name} changed the tokens of an episode with images")
         return EngineError(
             f"{self.name} makes other tokens of an image than the processor. Give both the same settings."
         )

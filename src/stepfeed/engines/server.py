@@ -8,8 +8,9 @@ from urllib.parse import urlsplit
 import aiohttp
 import msgspec
 
+from stepfeed.checks import check_amount, check_flag
 from stepfeed.engines.engine import Invalid, Refused, Unavailable
-from stepfeed.errors import ConfigError, EngineError, brief, check_amount, check_flag, printable
+from stepfeed.errors import ConfigError, EngineError, brief, printable
 
 T = TypeVar("T")
 

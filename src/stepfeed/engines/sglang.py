@@ -38,6 +38,7 @@ class _Meta(msgspec.Struct):
 class _Reply(msgspec.Struct):
     meta_info: _Meta
     output_ids: list[int] = []
+    prompt_token_ids: list[int] | None = None
 
 
 class Sglang(Remote):
@@ -52,10 +53,12 @@ class Sglang(Remote):
         if self._settings.get("enable_deterministic_inference"):
             body["sampling_params"]["sampling_seed"] = request.seed
         if urls := await self._images(request):
-            body |= {"input_ids": request.compact, "image_data": urls}
+            body |= {"input_ids": request.compact, "image_data": urls, "return_prompt_token_ids": True}
         reply = await self._server.call("/generate", body, _Reply)
-        if urls and reply.output_ids and reply.meta_info.prompt_tokens != len(request.ids):
-            raise self._other_expansion()
+        # For LLaVA it returns the ids that it was sent. An aborted request's reply has no count.
+        same = reply.prompt_token_ids in (None, list(request.ids), list(request.compact or ()))
+        if urls and reply.output_ids and not (same and reply.meta_info.prompt_tokens in (None, len(request.ids))):
+            raise self._other_expansion(request)
         meta, tokens, given = reply.meta_info, reply.output_ids, reply.meta_info.output_token_logprobs or []
         if [token for _, token, _ in given] != tokens:
             raise Invalid(f"{self.name} gave {len(given)} logprobs of other tokens than its {len(tokens)}")

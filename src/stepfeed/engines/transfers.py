@@ -3,6 +3,7 @@
 import asyncio
 import fcntl
 import glob
+import itertools
 import os
 import time
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ from typing import Any, Protocol
 from stepfeed.engines.background import Background
 from stepfeed.engines.engine import Invalid, States
 from stepfeed.errors import EngineError, brief, printable, warn
+from stepfeed.retry import pause
 from stepfeed.tensor_files import Unreadable, open_tensors
 
 _FIRST_POLL, _LONGEST_POLL = 0.002, 0.05
@@ -35,12 +37,11 @@ class Transfer(Protocol):
 
 
 async def ready(background: Background, transfer: Transfer, handle: Mapping[str, Any], deadline: float) -> bool:
-    poll = _FIRST_POLL
+    polls = itertools.count()
     while not await background.blocking(transfer.is_ready, handle):
         if time.monotonic() > deadline:
             return False
-        await asyncio.sleep(poll)
-        poll = min(2 * poll, _LONGEST_POLL)
+        await asyncio.sleep(pause(next(polls), _FIRST_POLL, _LONGEST_POLL))
     return True
 
 

@@ -101,9 +101,12 @@ class Vllm(Remote):
         if urls := await self._images(request):
             parts = [{"type": "image_url", "url": url} for url in urls]
             own = {"token_ids": request.compact, "content_parts": parts, "return_token_ids": True}
-            reply = await self._server.call(_TOKENS, {"model": model, "sampling_params": sampling, **own}, _Reply)
+            try:
+                reply = await self._server.call(_TOKENS, {"model": model, "sampling_params": sampling, **own}, _Reply)
+            except (Forbidden, NotFound) as failure:
+                raise type(failure)(f"{failure} For images, some versions need --enable-scale-out") from None
             if reply.choices[0].token_ids and reply.prompt_token_ids != list(request.ids):
-                raise self._other_expansion()
+                raise self._other_expansion(request)
             return reply
         if self._path == _TOKENS:
             with suppress(Forbidden, NotFound):  # if the key or the model is at fault, the other path says so too

@@ -76,7 +76,9 @@ class VllmStates:
         body: dict[str, Any] = {"model": self._card.id, "max_tokens": 1, "temperature": 0, "return_token_ids": True}
         body["request_id"], path = f"{self._mark}-{uuid.uuid4().hex[:12]}", "/v1/completions"
         if messages:
-            unclosed, path = "mistral" in self._card.id.rpartition("/")[2].lower(), "/v1/chat/completions"
+            # Mistral's own tokenizer takes a last answer only as one to go on with, and then leaves its end out.
+            unclosed = "mistral" in self._card.id.lower() and ids[-1] not in self._model.end_ids()
+            path = "/v1/chat/completions"
             body |= {"messages": messages, "add_generation_prompt": False, "continue_final_message": unclosed}
         else:
             body["prompt"] = ids
@@ -88,7 +90,10 @@ class VllmStates:
             if not await ready(self._background, self._transfer, handle, deadline):
                 raise Unavailable(f"{self._server.name} never finished writing the states")
             if messages and reply.prompt_token_ids != ids:
-                raise Refused(f"{self._server.name} made other token ids of a chat. Give it our processor and template")
+                raise Refused(
+                    f"{self._server.name} made other token ids of a chat. "
+                    "It needs our processor and template, and a plain chat"
+                )
             if not messages and reply.choices[0].prompt_token_ids != ids:
                 raise Invalid(f"the token ids that {self._server.name} echoed do not match those sent")
             return await self._background.blocking(self._transfer.read, handle)

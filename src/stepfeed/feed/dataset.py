@@ -89,13 +89,13 @@ class Turns:
     def __next__(self) -> Batch:
         self._board.check(self._feed._moves)  # here, since an error in `__iter__` would kill a persistent worker
         while self._others:
-            self._iteration.pass_over()
+            self._iteration._pass_over()
             self._others -= 1
         batch, self._others = next(self._iteration), self._workers - 1
         return batch
 
     def state_dict(self) -> dict[str, Any]:
-        return {"feed": json.dumps(self._feed.state_dict()), "others": self._others}
+        return {"version": 1, "feed": json.dumps(self._feed.state_dict()), "others": self._others}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         moves = self._feed._moves
@@ -108,7 +108,7 @@ class Turns:
         """`others` is how many batches other workers make before this one's next."""
         self._iteration: Iteration = iter(self._feed)
         self._others = others
-        self._iteration.stride = self._workers
+        self._iteration._stride = self._workers
 
 
 def _refuse_collating(batches: object, **options: object) -> NoReturn:

@@ -13,22 +13,14 @@ from stepfeed.batch.batch import Batch
 from stepfeed.batch.layout import Layout
 from stepfeed.batch.notebook import table
 from stepfeed.cache.store import Cache
+from stepfeed.checks import check_choice, check_flag, check_fraction, check_int
 from stepfeed.documents import Span
 from stepfeed.encode.images.vision import MOST_PIXELS, processor_of
 from stepfeed.encode.options import Encoding
 from stepfeed.encode.tokenizer.base import Tokenizer
 from stepfeed.encode.tokenizer.loading import load_tokenizer
 from stepfeed.encode.words import WORD_FEATURES
-from stepfeed.errors import (
-    ConfigError,
-    StateMismatchError,
-    brief,
-    check_choice,
-    check_flag,
-    check_fraction,
-    check_int,
-    warn,
-)
+from stepfeed.errors import ConfigError, StateMismatchError, brief, warn
 from stepfeed.feed import schedules
 from stepfeed.feed.ahead import Ahead
 from stepfeed.feed.bad_records import Policy, SkippedRecord
@@ -39,9 +31,10 @@ from stepfeed.feed.loader import Loaded
 from stepfeed.feed.pool import Defaults, Pool, refuse_shared_versions
 from stepfeed.feed.ranks import coordinates, of_group
 from stepfeed.feed.resume import resume
-from stepfeed.feed.state import Origin, State, compact, parse_state
+from stepfeed.feed.state import STATE_VERSION, Origin, State, compact, parse_state
 from stepfeed.feed.stats import Stats
 from stepfeed.feed.streams import Loading, Streams
+from stepfeed.feed.watch import Watch
 from stepfeed.plan.phases import Terms
 from stepfeed.plan.steps import Positions, Step, Timeline
 from stepfeed.plan.windows import DEFAULT_WINDOW_BYTES
@@ -146,7 +139,7 @@ class Feed:
             check_int("prefetch", prefetch, 0),
         )
 
-        files = {name: source.files() for name, source in named.items()}  # a mistyped path fails before any download
+        files = {name: source._files() for name, source in named.items()}  # a mistyped path fails before any download
         loaded = None if tokenizer is None else load_tokenizer(tokenizer, eos_token, loading.cache.folder)
         groups = [named] if weights is None else [{name: source} for name, source in named.items()]
         self._pools = [Pool(group, files, loaded, Defaults(encoding, packing, too_long, skips)) for group in groups]
@@ -172,7 +165,7 @@ class Feed:
         if teacher is not None or processor is not None:
             self._ahead = Ahead(teacher, encoding.vision(loaded), split == "train", seed, self._streams)
             weakref.finalize(self, self._ahead.stop)
-        self._stats, self._warned = Stats(), set[str]()
+        self._stats, self._warned, self._watch = Stats(), set[str](), Watch()
         self._resumed: State | None = None
         self._follow([self._terms], self._pools)
         self._step, self._positions, self._resuming = 0, self._timeline.start, False
@@ -259,6 +252,11 @@ class Feed:
         step = self._step if step is None else step
         positions = self._positions if step == self._step else self._seek(step)
         state = self._own_state(int(step), positions)
+        seq_len = self._timeline.phases.at(step - 1).seq_len
+        state.marks = tuple(
+            self._streams.mark(number, seq_len, place) if row and pool else ""
+            for number, (pool, (place, row)) in enumerate(zip(self._numbered, positions, strict=True))
+        )
         if self._resumed is not None:
             state.amendments, state.origins = self._resumed.amendments, self._resumed.origins
         return state.to_json()
@@ -279,6 +277,7 @@ class Feed:
             if pool is not None and not self._streams.stream(number, pool).order.has(place):
                 raise StateMismatchError(f"The state stands in a window that the data of {pool.label} does not have.")
         self._follow(resumed.amendments, pools)
+        self._streams.expect(resumed.positions, resumed.marks, amend)
         if self._ahead is not None:
             self._ahead.keep(())
         self._resumed, self._step, self._positions, self._resuming = resumed, resumed.step, resumed.positions, True
@@ -359,6 +358,7 @@ class Feed:
 
     def _own_state(self, step: int, positions: Positions) -> State:
         return State(
+            version=STATE_VERSION,
             step=step,
             epochs=None if self._epochs == math.inf else int(self._epochs),
             max_steps=None if self._max_steps == math.inf else int(self._max_steps),
@@ -366,7 +366,8 @@ class Feed:
             amendments=[self._terms],
             origins=[Origin.of(pool, self._terms.weights is not None) for pool in self._pools],
             positions=positions,
-            teacher=None if self.teacher is None else self.teacher.description(),
+            marks=("",) * len(positions),
+            teacher=() if self.teacher is None else compact(self.teacher._identity()),
         )
 
     def _report_passed_over(self, pools: Sequence[Pool | None]) -> None:
@@ -394,6 +395,9 @@ class Feed:
 
     def _planned(self, step: int, rank: int, world_size: int) -> tuple[Batch, Step, list[Loaded]]:
         found, windows = self._find(step)
+        while self._watch.finds_damage(found, windows, rank, world_size):
+            self._streams.close()
+            found, windows = self._find(step)
         batch = self._layout.batch(int(step), found, [loaded.window for loaded in windows], rank, world_size)
         return batch, found, windows
 

@@ -13,6 +13,7 @@ from stepfeed.cache.store import Cache
 from stepfeed.documents import Documents, Extent
 from stepfeed.feed.pool import Pool
 from stepfeed.plan.lanes import MOST_LANES
+from stepfeed.retry import pause
 from stepfeed.sources.chunks import Chunk
 from stepfeed.sources.records import Records
 from stepfeed.sources.strands import OpenStrands
@@ -62,14 +63,14 @@ class Fetcher:
     def _wait_for(
         self, chunk: Chunk, tokens: bool, known: Documents | Callable[[], Documents], deadline: float
     ) -> Documents:
-        pause = 0.0
+        tries = 0
         while not isinstance(known, Documents):
             if not self._workers.usable:
                 raise CancelledError
-            if pause and time.monotonic() > deadline:
+            if tries and time.monotonic() > deadline:
                 return known()
-            time.sleep(pause)
-            known, pause = self._attempt(chunk, tokens, known), min(2 * pause + 0.001, 0.05)
+            time.sleep(tries and pause(tries, first=0.001, longest=0.05))
+            known, tries = self._attempt(chunk, tokens, known), tries + 1
         return known
 
     def _get(self, chunk: Chunk, tokens: bool) -> Documents | Callable[[], Documents]:

@@ -25,7 +25,7 @@ class Iteration:
         self._step, self._positions, self._coordinates = step, positions, (rank, world_size)
         self._entered: dict[tuple[int, int, Place], Loaded] = {}
         self._over = False
-        self.stride = 1
+        self._stride = 1
         """The caller takes every so many batches, and passes over the others."""
 
     def __iter__(self) -> Self:
@@ -34,9 +34,13 @@ class Iteration:
     def __next__(self) -> Batch:
         feed, stats, began = self._feed, self._feed._stats, time.perf_counter()
         number, step, windows = self._find()
+        while feed._watch.finds_damage(step, windows, *self._coordinates):
+            feed._streams.close()
+            self._entered = {key: feed._streams.window(*key, feed._epochs) for key in self._entered}
+            windows = self._windows(step)
         batch = feed._layout.batch(number, step, [loaded.window for loaded in windows], *self._coordinates)
         if feed._ahead is not None:
-            later = itertools.islice(self._after(number), self.stride - 1, None, self.stride)
+            later = itertools.islice(self._after(number), self._stride - 1, None, self._stride)
             batch = feed._ahead.in_turn(feed, batch, step, windows, self._coordinates, later)
         for loaded, run in zip(windows, step.runs, strict=True):
             stats.add_rows(loaded, run)
@@ -48,7 +52,7 @@ class Iteration:
         stats.seconds_waited += time.perf_counter() - began
         return batch
 
-    def pass_over(self) -> None:
+    def _pass_over(self) -> None:
         """As `next`, without gathering the batch."""
         self._leave(*self._find()[:2])
 
@@ -71,7 +75,10 @@ class Iteration:
             self._entered.clear()
             self._check_passes(int(number), step)
             raise StopIteration
-        return int(number), step, [self._entered[run.stream, step.phase.seq_len, run.place] for run in step.runs]
+        return int(number), step, self._windows(step)
+
+    def _windows(self, step: Step) -> list[Loaded]:
+        return [self._entered[run.stream, step.phase.seq_len, run.place] for run in step.runs]
 
     def _leave(self, number: int, step: Step) -> None:
         if any(step.after[run.stream].place is not self._positions[run.stream].place for run in step.runs):

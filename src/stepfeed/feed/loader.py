@@ -6,13 +6,14 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
+import xxhash
 
 from stepfeed.batch.window import Window
 from stepfeed.documents import Array, Documents, Extent
-from stepfeed.errors import ConfigError, StepfeedError
+from stepfeed.errors import ConfigError
 from stepfeed.feed.bad_records import Bad, Policy
 from stepfeed.feed.fetcher import Fetcher, Pending
 from stepfeed.feed.pool import Pool
@@ -20,9 +21,7 @@ from stepfeed.plan.lanes import Lanes
 from stepfeed.plan.packing import Packer
 from stepfeed.plan.windows import Cursor, Place, Windows, window_key
 from stepfeed.sources.chunks import Chunk
-from stepfeed.workers import Crew
-
-T = TypeVar("T")
+from stepfeed.workers import Crew, result_of
 
 _SPARE_WINDOWS = 2  # kept for `feed[step]`, besides those that iteration needs
 
@@ -39,6 +38,7 @@ class Counted(NamedTuple):
     rows: int
     after: Place
     bad: Bad
+    mark: str
 
 
 class Loaded(NamedTuple):
@@ -49,6 +49,12 @@ class Loaded(NamedTuple):
     """What encoding and packing left out, by source and kind."""
     after: Place
     bad: Bad
+    mark: str
+    """A digest of its documents' lengths, from which its rows follow."""
+
+    @property
+    def counted(self) -> Counted:
+        return Counted(self.window.rows, self.after, self.bad, self.mark)
 
 
 class Loader:
@@ -66,7 +72,7 @@ class Loader:
 
     def window(self, place: Place) -> Loaded:
         try:
-            return _result(self._request(place))
+            return result_of(self._request(place))
         except Exception:
             self._futures.pop(place, None)  # asking again tries again
             raise
@@ -75,8 +81,8 @@ class Loader:
         """Encodes what is not cached yet, and reads no tokens of what is."""
         if place in self._futures:
             loaded = self.window(place)
-            return Counted(loaded.window.rows, loaded.after, loaded.bad)
-        return _result(self._crew.planners.submit(partial(self._count, place)))
+            return loaded.counted
+        return result_of(self._crew.planners.submit(partial(self._count, place)))
 
     def read_ahead(self, place: Place, epochs: float) -> None:
         """Start on this window and then the `prefetch` after it, and let go of all others."""
@@ -135,9 +141,8 @@ class Loader:
     def _count(self, place: Place) -> Counted:
         chunks, documents, after = self._fetch(place, tokens=False)
         bad = self._policy.judge(self._pool, chunks, documents)
-        return Counted(
-            self._packer.count(self._lengths(chunks, documents)[1], window_key(self._seed, place)), after, bad
-        )
+        lengths, kept = self._lengths(chunks, documents)
+        return Counted(self._packer.count(kept, window_key(self._seed, place)), after, bad, _mark(lengths))
 
     def _load(self, place: Place) -> Loaded:
         chunks, documents, after = self._fetch(place, tokens=True)
@@ -155,15 +160,15 @@ class Loader:
                 counts[names[source], kind] += 1
                 counts[names[source], f"{kind}_tokens"] += length - left
         rows = self._packer.pack(kept, window_key(self._seed, place))
-        return Loaded(self._pool, Window(documents, rows), chunks, counts, after, bad)
+        return Loaded(self._pool, Window(documents, rows), chunks, counts, after, bad, _mark(lengths))
 
     def _lengths(self, chunks: list[Chunk], documents: list[Documents]) -> tuple[Array, Array]:
         """Each document's length, and how much of it is kept."""
         lengths = np.concatenate([encoded.lengths for encoded in documents])
         packer = self._packer
-        if packer.packing == "concat" and any(encoded.counts.get("images") for encoded in documents):
+        if packer.packing == "concat" and any(encoded.counts.keys() & {"images", "videos"} for encoded in documents):
             raise ConfigError(
-                f'{self._pool.label} has images, which packing="concat" would cut. Use "whole" or "none".'
+                f'{self._pool.label} has images or videos, which packing="concat" would cut. Use "whole" or "none".'
             )
         if packer.packing != "concat" and packer.too_long == "raise":
             refuse_too_long(self._pool, chunks, documents, packer.seq_len)
@@ -181,6 +186,10 @@ def refuse_too_long(pool: Pool, chunks: Sequence[Chunk], documents: Sequence[Doc
             )
 
 
+def _mark(lengths: Array) -> str:
+    return xxhash.xxh3_64_hexdigest(lengths.astype("<i8").data)[:8]
+
+
 def _weakly(loader: Loader) -> Callable[[object], None]:
     """A future keeps its callbacks, and a cycle would keep windows mapped until the collector runs."""
     reference = weakref.ref(loader)
@@ -190,10 +199,3 @@ def _weakly(loader: Loader) -> Callable[[object], None]:
             alive._extend()
 
     return extend
-
-
-def _result(future: Future[T]) -> T:
-    try:
-        return future.result()
-    except CancelledError:
-        raise StepfeedError("The feed was closed while this step was being prepared.") from None

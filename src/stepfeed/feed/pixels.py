@@ -1,7 +1,7 @@
 """Decodes this rank's images in worker threads, and puts their arrays in the batch."""
 
 from collections.abc import Mapping, Sequence
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
@@ -9,12 +9,12 @@ from stepfeed.batch.batch import Batch, Place
 from stepfeed.batch.images import Blank, Images, join
 from stepfeed.documents import Array
 from stepfeed.encode.images.vision import Vision
-from stepfeed.errors import BadRecord, StepfeedError
+from stepfeed.errors import BadRecord
 from stepfeed.feed.bad_records import Skipped
 from stepfeed.feed.pictured import Pictured
 from stepfeed.feed.pool import TO_SKIP
 from stepfeed.once import Once
-from stepfeed.workers import Workers
+from stepfeed.workers import Workers, result_of
 
 STEPS_AHEAD = 3
 Outputs = Mapping[str, Array]
@@ -75,17 +75,17 @@ class Decoding:
         """A span that is lost, here or before, takes its images with it."""
         batch, decoder, kept, lost = self._batch, self._decoder, list[int](), list[Place]()
         for number, ((place, span), futures) in enumerate(zip(self._spans, self._futures, strict=True)):
-            if reasons := [one.reason for one in map(_result, futures) if isinstance(one, BadRecord)]:
+            if reasons := [one.reason for one in map(result_of, futures) if isinstance(one, BadRecord)]:
                 if decoder.skipped is None:
                     raise span.loaded.pool.chunks.error(span.chunk, span.line, f"{reasons[0]} {TO_SKIP}")
                 decoder.skipped.add_undecoded(span.loaded.pool, span.chunk, span.line, reasons[0])
                 lost.append(place)
             elif batch["document_ids"][place.row, place.start] >= 0:
                 kept.append(number)
-        joined, places = _result(self._joined), self._places()
+        joined, places = result_of(self._joined), self._places()
         if len(kept) < len(places):
             joined = _joined(batch, decoder.vision, [places[n] for n in kept], [self._futures[n] for n in kept])
-        batch.lose(lost)
+        batch._lose(lost)
         attach(batch, decoder.vision, decoder.blank.get(), joined, *self._facts)
         return batch
 
@@ -112,12 +112,5 @@ def _outputs(span: Pictured, number: int) -> Outputs | BadRecord:
 def _joined(batch: Batch, vision: Vision, places: Sequence[Place], futures: Sequence[Sequence[Future[Any]]]) -> Any:
     rows: list[list[Outputs]] = [[] for _ in batch["input_ids"]]
     for place, own in zip(places, futures, strict=True):
-        rows[place.row] += [one for one in map(_result, own) if not isinstance(one, BadRecord)]
+        rows[place.row] += [one for one in map(result_of, own) if not isinstance(one, BadRecord)]
     return join(rows, vision.processor.axes, batch["input_ids"])
-
-
-def _result(future: Future[Any]) -> Any:
-    try:
-        return future.result()
-    except CancelledError:
-        raise StepfeedError("The feed was closed while this step was being prepared.") from None

@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stepfeed.cache.store import Key
+from stepfeed.checks import check_choice
 from stepfeed.documents import Documents, digest
 from stepfeed.encode.encoder import Encoder
 from stepfeed.encode.images.vision import Vision
 from stepfeed.encode.options import Encoding
 from stepfeed.encode.selection import TransformFailed
 from stepfeed.encode.tokenizer.base import Backend, Tokenizer
-from stepfeed.errors import BadRecord, ConfigError, DataError, check_choice, printable
+from stepfeed.errors import BadRecord, ConfigError, DataError, printable
 from stepfeed.plan.packing import PACKINGS, TOO_LONG
 from stepfeed.sources.chunks import Chunk, Chunks
 from stepfeed.sources.files import File

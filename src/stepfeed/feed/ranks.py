@@ -4,7 +4,8 @@ import os
 import sys
 from typing import Any
 
-from stepfeed.errors import ConfigError, brief, check_int
+from stepfeed.checks import check_int
+from stepfeed.errors import ConfigError, brief
 
 
 def of_group(group: Any) -> tuple[int, int]:

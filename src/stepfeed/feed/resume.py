@@ -47,7 +47,8 @@ def resume(saved: State, now: State, amend: bool) -> Resumed:
     if before.weights and not asked.weights:
         fixed.append("the sources had weights, and a mixture cannot become a pool")
     # No step's spans depend on the teacher, so a new one needs consent and no amendment.
-    refused = fixed + (amendable + differences({"teacher": saved.teacher}, {"teacher": now.teacher})) * (not amend)
+    taught = [f"the teacher's {change}" for change in differences(dict(saved.teacher), dict(now.teacher))]
+    refused = fixed + (amendable + taught) * (not amend)
     if refused:
         remedy = "Restore what changed, or start a new run." if fixed else "If that is meant, resume with amend=True."
         raise StateMismatchError(
@@ -69,6 +70,7 @@ def resume(saved: State, now: State, amend: bool) -> Resumed:
         amendments=amendments,
         origins=origins + [now.origins[number] for number in new],
         positions=saved.positions + (Position(),) * len(new),
+        marks=saved.marks + ("",) * len(new),
     )
     return Resumed(state, sources)
 
@@ -127,7 +129,8 @@ def _shortening(saved: State, now: State) -> list[str]:
     after = (now.epochs or math.inf, now.max_steps or math.inf)
     place, row = saved.positions[0]
     already_over = saved.step > after[1] or (place.epoch, place.window, row) > (after[0], 0, 0)
-    if not already_over and (after == before or after[0] > before[0] or after[1] > before[1]):
+    lowered = any(new < old < math.inf for old, new in zip(before, after, strict=True))
+    if not (already_over or lowered) and (after == before or after[0] > before[0] or after[1] > before[1]):
         return []
     limits = [{"epochs": state.epochs, "max_steps": state.max_steps} for state in (saved, now)]
     return [f"{change}, and a run can only be made longer" for change in differences(*limits)] or [

@@ -3,12 +3,12 @@
 import bisect
 import functools
 import math
-import numbers
 import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
-from stepfeed.errors import ConfigError, brief, check_int
+from stepfeed.checks import check_amount, check_int
+from stepfeed.errors import ConfigError, brief
 from stepfeed.plan.phases import Schedule, value_at
 from stepfeed.sources.source import Source
 
@@ -32,7 +32,7 @@ def weights(sources: Mapping[str, Source]) -> tuple[Schedule[float], ...] | None
     schedules = []
     for name, source in sources.items():
         what = f"The weight of source {name!r}"
-        schedule = _schedule(what, source.weight, functools.partial(_share, what))
+        schedule = _schedule(what, source.weight, functools.partial(check_amount, what))
         schedules.append(((0, 0.0), *schedule) if schedule[0][0] else schedule)
     for step in sorted({step for schedule in schedules for step, _ in schedule}):
         if not any(value_at(schedule, step) for schedule in schedules):
@@ -95,9 +95,3 @@ def _schedule(name: str, given: object, check: Callable[[object], T]) -> Schedul
     # JSON turns the steps into text.
     steps = {int(step) if isinstance(step, str) and step.isdecimal() else step: value for step, value in given.items()}
     return tuple(sorted((check_int(f"{name}: a step", step, 0), check(value)) for step, value in steps.items()))
-
-
-def _share(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
-        raise ConfigError(f"{name} must be a number of at least 0, or {{first_step: share}}, not {brief(value)}.")
-    return float(value)

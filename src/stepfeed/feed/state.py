@@ -10,6 +10,7 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 import msgspec
 
 from stepfeed.documents import digest
+from stepfeed.encode.encoder import ENCODING_VERSION
 from stepfeed.errors import StateMismatchError, brief
 from stepfeed.feed.pool import Pool
 from stepfeed.plan import ORDER_VERSION
@@ -39,8 +40,9 @@ class Origin(NamedTuple):
 
 
 class State(msgspec.Struct, kw_only=True):
-    version: int = STATE_VERSION
+    version: int
     order: int = ORDER_VERSION
+    encoding: int = ENCODING_VERSION
     step: Annotated[int, msgspec.Meta(ge=0)]
     epochs: int | None
     max_steps: int | None
@@ -50,7 +52,9 @@ class State(msgspec.Struct, kw_only=True):
     """The first is the recipe that the run began with."""
     origins: Annotated[list[Origin], msgspec.Meta(min_length=1)]
     positions: tuple[Position, ...]
-    teacher: str | None = None
+    marks: tuple[str, ...]
+    """For each stream that stands inside a window, a digest of the lengths of that window's documents."""
+    teacher: Options = ()
 
     def to_json(self) -> dict[str, Any]:
         return dict(msgspec.json.decode(msgspec.json.encode(self)))
@@ -59,7 +63,7 @@ class State(msgspec.Struct, kw_only=True):
 def compact(options: Mapping[str, Any]) -> Options:
     """Long values become digests. Options that are off are left out, so a new option never outdates a state."""
     return tuple(
-        (name, encoded if len(encoded := msgspec.json.encode(value).decode()) <= 60 else digest(value))
+        (name, encoded if len(encoded := msgspec.json.encode(value, order="sorted").decode()) <= 60 else digest(value))
         for name, value in sorted(options.items())
         if value is not False and value not in (None, {}, [])
     )
@@ -67,7 +71,7 @@ def compact(options: Mapping[str, Any]) -> Options:
 
 def parse_state(saved: object) -> State:
     if isinstance(saved, Mapping):
-        for name, known in (("version", STATE_VERSION), ("order", ORDER_VERSION)):
+        for name, known in (("version", STATE_VERSION), ("order", ORDER_VERSION), ("encoding", ENCODING_VERSION)):
             if saved.get(name, known) != known:
                 raise StateMismatchError(
                     f"The state has {name} {brief(saved[name])}, and this stepfeed knows {known}. Upgrade stepfeed."
@@ -86,7 +90,7 @@ def _is_whole(state: State) -> bool:
     schedules = [schedule for terms in state.amendments for schedule in (terms.batch_size, *(terms.weights or ()))]
     numbers = [(place.epoch, place.window, row, *map(min, place.lanes)) for place, row in state.positions]
     return (
-        len(state.positions) == len(state.origins) == len(state.amendments[-1].weights or [0])
+        len(state.positions) == len(state.marks) == len(state.origins) == len(state.amendments[-1].weights or [0])
         and starts == sorted({0, *starts})
         and all(schedule and schedule[0][0] == 0 for schedule in schedules)
         and all(rows > 0 for terms in state.amendments for _, rows in terms.batch_size)

@@ -4,17 +4,19 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from stepfeed.cache.store import Cache
-from stepfeed.errors import ConfigError
+from stepfeed.errors import ConfigError, StateMismatchError, warn
 from stepfeed.feed.bad_records import Policy, Skipped
 from stepfeed.feed.fetcher import Fetcher
-from stepfeed.feed.loader import Loaded, Loader, Stream
+from stepfeed.feed.loader import Counted, Loaded, Loader, Stream
 from stepfeed.feed.pool import Pool
 from stepfeed.plan.lanes import Lanes
 from stepfeed.plan.shuffle import key_of
+from stepfeed.plan.steps import Positions
 from stepfeed.plan.windows import Place, Windows
 from stepfeed.workers import Crew
 
 _MOST_COUNTS = 1 << 16
+_AMENDED = "may repeat some of that window's records and pass over others."
 
 
 class Loading(NamedTuple):
@@ -35,7 +37,9 @@ class Streams:
         self._crew: Crew | None = None
         self._fetchers: dict[Pool, Fetcher] = {}
         self._loaders: dict[tuple[int, int], Loader] = {}
-        self._counts: dict[tuple[int, int, Place], tuple[int, Place]] = {}
+        self._counts: dict[tuple[int, int, Place], tuple[int, Place, str]] = {}
+        self._expected: dict[tuple[int, Place], str] = {}
+        self._amends = False
         self._encoded: list[None] = []  # appending is atomic, and `+= 1` is not
 
     def __getitem__(self, number: int) -> Stream:
@@ -61,16 +65,21 @@ class Streams:
             self._streams = [self.stream(number, pool) if pool else None for number, pool in enumerate(pools)]
             self._loaders, self._counts = {}, {}
 
+    def expect(self, positions: Positions, marks: Sequence[str], amend: bool) -> None:
+        """Those of a loaded state. A mark can only be compared once its window is loaded."""
+        self._expected = {
+            (n, at.place): mark for n, (at, mark) in enumerate(zip(positions, marks, strict=True)) if mark
+        }
+        self._amends = amend
+
+    def mark(self, number: int, seq_len: int, place: Place) -> str:
+        return self._expected.get((number, place)) or self._count(number, seq_len, place)[2]
+
     def look(self, number: int, seq_len: int, place: Place) -> tuple[int, Place]:
         """A window's number of rows, and the place after it."""
-        pool, order, _ = self[number]
-        if place.epoch and pool.packing != "whole" and isinstance(order, Windows) and order.count(0) == 1:
-            return self.look(number, seq_len, Place())[0], order.after(place)  # every pass has the same rows
-        if (known := self._counts.get((number, seq_len, place))) is None:
-            rows, after, bad = self._loader(number, seq_len).count(place)
-            self.skipped.add(pool, bad)
-            known = self._remember(number, seq_len, place, rows, after)
-        return known
+        rows, after, mark = self._count(number, seq_len, place)
+        self._compare(number, place, mark)
+        return rows, after
 
     def window(self, number: int, seq_len: int, place: Place, read_ahead_to: float | None = None) -> Loaded:
         """`read_ahead_to` is the number of passes, for a caller that will want the following windows."""
@@ -79,8 +88,8 @@ class Streams:
             self._loaders = {key: kept for key, kept in self._loaders.items() if key[0] != number or kept is loader}
             loader.read_ahead(place, read_ahead_to)
         loaded = loader.window(place)
-        self.skipped.add(loaded.pool, loaded.bad)
-        self._remember(number, seq_len, place, loaded.window.rows, loaded.after)
+        self._remember((number, seq_len, place), loaded.counted)
+        self._compare(number, place, loaded.mark)
         return loaded
 
     def fetcher(self, pool: Pool) -> Fetcher:
@@ -99,10 +108,30 @@ class Streams:
             self._crew.join()
         self._fetchers, self._loaders = {}, {}
 
-    def _remember(self, number: int, seq_len: int, place: Place, rows: int, after: Place) -> tuple[int, Place]:
+    def _count(self, number: int, seq_len: int, place: Place) -> tuple[int, Place, str]:
+        pool, order, _ = self[number]
+        if place.epoch and pool.packing != "whole" and isinstance(order, Windows) and order.count(0) == 1:
+            rows, _, mark = self._count(number, seq_len, Place())  # every pass has the same rows
+            return rows, order.after(place), mark
+        key = number, seq_len, place
+        return self._counts.get(key) or self._remember(key, self._loader(number, seq_len).count(place))
+
+    def _remember(self, key: tuple[int, int, Place], counted: Counted) -> tuple[int, Place, str]:
+        self.skipped.add(self[key[0]].pool, counted.bad)
         if len(self._counts) >= _MOST_COUNTS:
             self._counts = {}
-        return self._counts.setdefault((number, seq_len, place), (rows, after))
+        return self._counts.setdefault(key, (counted.rows, counted.after, counted.mark))
+
+    def _compare(self, number: int, place: Place, mark: str) -> None:
+        if self._expected.get((number, place), mark) != mark:
+            change = (
+                f"The state stands in a window of {self[number].pool.label} whose documents have changed: a record "
+                "or a transform was edited, or an image has come or gone."
+            )
+            if not self._amends:
+                raise StateMismatchError(f"{change} Restore that, or amend the run, which {_AMENDED}")
+            del self._expected[number, place]
+            warn(f"{change} The amendment {_AMENDED}")
 
     def _running(self) -> Crew:
         """Threads start at first need, and again after `close` or a fork."""

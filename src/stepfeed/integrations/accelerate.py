@@ -6,9 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from stepfeed.batch.batch import Batch
+from stepfeed.durable import write_atomically
 from stepfeed.errors import StateMismatchError
 from stepfeed.feed.feed import Feed
 from stepfeed.integrations.accumulation import micro_batches
+
+__all__ = ["FeedLoader"]
 
 _FILE = "feed.json"
 
@@ -38,7 +41,7 @@ class FeedLoader:
     def _save(self, models: object, weights: object, folder: str) -> None:
         """Gradients are not saved, so a step that was only begun is done again."""
         if self._accelerator.is_main_process or self._accelerator.project_configuration.save_on_each_node:
-            Path(folder, _FILE).write_text(json.dumps(self._feed.state_dict(self._unfinished)))
+            write_atomically(Path(folder, _FILE), json.dumps(self._feed.state_dict(self._unfinished)).encode())
 
     def _load(self, models: object, folder: str) -> None:
         path = Path(folder, _FILE)

@@ -9,6 +9,8 @@ from stepfeed.batch.batch import Batch
 from stepfeed.feed.feed import Feed
 from stepfeed.integrations.accumulation import micro_batches
 
+__all__ = ["FeedDataModule"]
+
 
 class FeedDataModule(LightningDataModule):  # type: ignore[misc]
     """Each of the feed's steps is cut into `accumulate_grad_batches` micro-batches.

@@ -11,6 +11,8 @@ from stepfeed.errors import ConfigError, StateMismatchError
 from stepfeed.feed.feed import Feed
 from stepfeed.integrations.accumulation import micro_batches
 
+__all__ = ["FeedTrainer"]
+
 _KEY = "stepfeed"
 
 

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
-from stepfeed.errors import StepfeedError, StorageError, check_int
+from stepfeed.checks import check_int
+from stepfeed.errors import StepfeedError, StorageError
 from stepfeed.prepare.runners import on_processes, on_ray
 from stepfeed.prepare.tasks import Done, Job, Task, tasks_of
 from stepfeed.recipe import Recipe

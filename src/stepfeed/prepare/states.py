@@ -27,7 +27,7 @@ def fill_cache(recipe: Recipe, teacher: Teacher, progress: Callable[[float], Non
     for overrides in [{}] if validation is None else [validation, {}]:
         with _feed(recipe, overrides) as feed:
             loading, streak = feed._streams.loading, 0
-            supply = Supply(teacher.generating(), loading.cache.folder, loading.workers, notices)
+            supply = Supply(teacher._generating(), loading.cache.folder, loading.workers, notices)
             with closing(supply.background):
                 for order, future in _under_way(supply, _orders(recipe, feed, progress), 4 * teacher.concurrency):
                     if isinstance(outcome := supply.outcome(future), str):
@@ -74,7 +74,7 @@ def _orders(recipe: Recipe, feed: Feed, progress: Callable[[float], None]) -> It
         spans = Once(partial(spans_of, found, windows, rows)).get
         pictured = pictured_spans(found, windows, rows, inline)
         for number, (place, images) in enumerate(zip(batch.places(), pictured, strict=True)):
-            yield Order(batch["input_ids"][place.index], spans, number, None, images.shown if images else None)
+            yield Order(batch["input_ids"][place.at], spans, number, None, images.shown if images else None)
         passes = min(done for done, drawn in zip(feed._passes(step, found.after), used, strict=True) if drawn)
         progress(min(max((step + 1) / feed._max_steps, passes / (feed._epochs if recut else 1)), 1))
         if passes >= 1 and not recut:

@@ -78,7 +78,7 @@ def _check_feeds(
             text = f"The data has the token id {highest:,}, and the tokenizer has {size:,} tokens."
             findings.advice.append(Advice("warning", f"{text} Check that the ids came from this tokenizer."))
     if (teacher := subject.recipe.teacher()) is not None and teacher.cache:
-        per_token = len(teacher.slots) * teacher.model.hidden * (1 if teacher.cache_fp8 else teacher.dtype.itemsize)
+        per_token = len(teacher._slots) * teacher.model.hidden * (1 if teacher.cache_fp8 else teacher.dtype.itemsize)
         findings.teacher_bytes = round(
             per_token * sum(one.kept_tokens / (one.share_read or 1) for one in findings.sources)
         )

@@ -15,7 +15,7 @@ from stepfeed.errors import warn
 CURVES = {
     "Loss": {"loss": "training", "val_loss": "validation"},
     "Reward": {"reward": "training", "val_reward": "validation"},
-    "Staleness, in steps": {"staleness": "mean", "max_staleness": "most"},
+    "Staleness, in steps": {"staleness": "mean", "staleness_max": "most"},
     "Tokens per second": {"tokens_per_second": ""},
     "Data wait": {"data_wait": ""},
     "Fill": {"fill": ""},

@@ -42,7 +42,8 @@ def look_ahead(findings: Findings, feed: Feed, scan: Scan, found: Sequence[Pass]
             taken, kept = count * phase.batch_size * share, sum(source.kept_tokens for source in one.sources)
             passes[number] += taken / per_pass
             positions += taken * one.positions / one.rows
-            tokens += taken * min(rows[number] / per_pass, 1) * kept / one.rows
+            empty = taken // per_pass * max(per_pass - rows[number], 0)  # at the ends of passes
+            tokens += (taken - empty) * kept / one.rows
             shares |= {source.name: share * source.kept_tokens / kept for source in one.sources}
         findings.mixture.append(Stretch(phase.first_step, phase.batch_size, phase.seq_len, shares))
     findings.steps, findings.fill = None if steps == math.inf else int(steps), tokens / positions if positions else None

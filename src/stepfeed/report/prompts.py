@@ -27,7 +27,7 @@ def check_prompts(
         for split, name, source in (
             (s, *one) for s, given in splits.items() if given for one in named_sources(given).items()
         ):
-            figures = SourceFigures(name, split, len(source.files()), "whole")  # type: ignore[arg-type]
+            figures = SourceFigures(name, split, len(source._files()), "whole")  # type: ignore[arg-type]
             prompts = Prompts(
                 [dataclasses.replace(source, weight=None)], **rollouts._reading | {"on_bad_record": "skip"}
             )

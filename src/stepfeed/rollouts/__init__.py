@@ -5,7 +5,9 @@ from stepfeed.rollouts.broadcast import Broadcast
 from stepfeed.rollouts.client import Client
 from stepfeed.rollouts.episode import Episode
 from stepfeed.rollouts.groups import rewards_differ
+from stepfeed.rollouts.journal import Rejection
 from stepfeed.rollouts.rollouts import Rollouts
+from stepfeed.rollouts.steps import EpisodeSpan
 from stepfeed.rollouts.transports import Disk, Lora, Servers, Transport
 from stepfeed.rollouts.weights import Weights
 
@@ -14,8 +16,10 @@ __all__ = [
     "Client",
     "Disk",
     "Episode",
+    "EpisodeSpan",
     "Launch",
     "Lora",
+    "Rejection",
     "Rollouts",
     "Servers",
     "Transport",

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from stepfeed.checks import check_amount, check_choice, check_flag, check_int
 from stepfeed.encode.chat.prompter import Prompter
 from stepfeed.encode.images.vision import processor_of
 from stepfeed.encode.options import Encoding
@@ -13,7 +14,7 @@ from stepfeed.encode.tokenizer.base import Tokenizer
 from stepfeed.engines.generation import Sampling
 from stepfeed.engines.launch import Launch
 from stepfeed.engines.model import Model
-from stepfeed.errors import BadRecord, ConfigError, DataError, brief, check_amount, check_choice, check_flag, check_int
+from stepfeed.errors import BadRecord, ConfigError, DataError, brief
 from stepfeed.recipe import Recipe
 from stepfeed.rollouts.broadcast import Broadcast
 from stepfeed.rollouts.groups import Task
@@ -125,7 +126,8 @@ def of_recipe(recipe: Recipe, rollouts: inspect.Signature, overrides: Mapping[st
             options[name] = recipe.function(options[name])
     if isinstance(launch := options.get("launch"), Mapping):
         recipe.check_keys("rollouts.launch", launch, inspect.signature(Launch).parameters)
-        options["launch"] = Launch(**dict[str, Any]({"allocation": None, **launch}))
+        python = {"python": recipe.resolve(str(launch["python"]))} if "/" in str(launch.get("python")) else {}
+        options["launch"] = Launch(**dict[str, Any]({"allocation": None, **launch, **python}))
     if isinstance(chosen := options.get("transport"), Mapping):
         recipe.check_keys("rollouts.transport", chosen, _TRANSPORTS)
         if len(chosen) != 1:

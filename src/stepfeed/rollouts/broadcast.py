@@ -12,8 +12,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from stepfeed.batch.arrays import import_torch
-from stepfeed.cache.inventory import parse_size
-from stepfeed.errors import EngineError, StepfeedError, brief, check_amount
+from stepfeed.checks import check_amount, check_size
+from stepfeed.errors import EngineError, StepfeedError, brief
 from stepfeed.rollouts.transports import Servers, Transport, torch_dtype
 from stepfeed.rollouts.weights import Named, Weights
 from stepfeed.workers import in_thread
@@ -35,7 +35,7 @@ class Broadcast(Transport):
         address: str | None = None,
         timeout: float = 600.0,
     ) -> None:
-        self._bucket_bytes, self._dtype = parse_size("bucket_bytes", bucket_bytes), torch_dtype(dtype)
+        self._bucket_bytes, self._dtype = check_size("bucket_bytes", bucket_bytes), torch_dtype(dtype)
         self._address, self._timeout = address, timedelta(seconds=check_amount("timeout", timeout))
         self._group: Any = None
         self._name, self._members = "", list[Any]()

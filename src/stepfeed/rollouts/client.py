@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from stepfeed.checks import check_int
 from stepfeed.encode.chat.prompter import Opening, Prompter
 from stepfeed.encode.tokenizer.base import Tokenizer
 from stepfeed.engines.generation import Request, Sampling, Segment
-from stepfeed.errors import BadRecord, EngineError, check_int
+from stepfeed.errors import BadRecord, EngineError
 from stepfeed.plan.shuffle import key_of
 from stepfeed.rollouts.episode import NOT_GENERATED, Episode, Rejected
 from stepfeed.rollouts.prompts import Prompt
@@ -142,6 +143,7 @@ class Client:
             self._ends_in_stop if sampling.stop else None,
             opening.shown,
             opening.compact and opening.compact + episode.input_ids[len(opening.ids) :],
+            size > len(opening.ids),
         )
 
     def _stop_in(self, tokens: list[int]) -> int | None:

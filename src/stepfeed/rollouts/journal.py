@@ -17,8 +17,8 @@ import numpy as np
 import xxhash
 
 from stepfeed.cache.format import Damaged, deserialize, serialize
-from stepfeed.documents import Documents, digest
-from stepfeed.durable import sync_folder, write_durably
+from stepfeed.documents import Documents
+from stepfeed.durable import read_sealed, sync_folder, write_durably, write_sealed
 from stepfeed.errors import StateMismatchError, StorageError, printable, warn
 from stepfeed.rollouts.scheduler import Position
 from stepfeed.rollouts.steps import joined, versions_in
@@ -48,10 +48,6 @@ class Entry(msgspec.Struct, kw_only=True):
     key: int
     after: Position
     rejected: list[Rejection]
-    checksum: str = ""
-
-    def own_checksum(self) -> str:
-        return digest(msgspec.structs.replace(self, checksum=""))
 
 
 class Journal:
@@ -63,16 +59,11 @@ class Journal:
         path = self._steps / f"{step:08}.json"
         try:
             os.close(os.open(self._steps, os.O_RDONLY))  # or NFS would remember for a while that it was not there
-            entry = msgspec.json.decode(path.read_bytes(), type=Entry)
+            return read_sealed(path, Entry, JOURNAL_VERSION)
         except (FileNotFoundError, NotADirectoryError):
             return None
         except (OSError, ValueError) as error:
             raise _damaged(path, str(error)) from None
-        if entry.version != JOURNAL_VERSION:
-            raise StorageError(f"{printable(str(path))} has version {entry.version}. Upgrade stepfeed.")
-        if entry.checksum != entry.own_checksum():
-            raise _damaged(path, "its checksum is wrong")
-        return entry
 
     def documents(self, entry: Entry) -> Documents:
         path = self._steps / f"{entry.after.step - 1:08}.chunk"
@@ -110,10 +101,9 @@ class Journal:
 
     def commit(self, entry: Entry, groups: dict[int, Documents]) -> None:
         name, documents = f"{entry.after.step - 1:08}", joined([(one, range(len(one))) for one in groups.values()])
-        entry.checksum = entry.own_checksum()
         with self._writing():
             write_durably(self._steps / f"{name}.chunk", serialize(entry.id, "", documents))
-            write_durably(self._steps / f"{name}.json", msgspec.json.format(msgspec.json.encode(entry)))
+            write_sealed(self._steps / f"{name}.json", entry)
         self.discard(list(groups))
 
     def check(self, position: Position, last: str | None) -> None:

@@ -2,14 +2,13 @@
 
 import uuid
 from collections.abc import Coroutine
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import Future
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from stepfeed.durable import holding
 from stepfeed.engines.background import Background
-from stepfeed.errors import StepfeedError
 from stepfeed.notices import Notices
 from stepfeed.rollouts.fleet import Fleet
 from stepfeed.rollouts.journal import Entry, Journal
@@ -18,6 +17,7 @@ from stepfeed.rollouts.producer import Producer, Setup
 from stepfeed.rollouts.ranks import Herald
 from stepfeed.rollouts.scheduler import Position
 from stepfeed.rollouts.transports import Transport
+from stepfeed.workers import result_of
 
 T = TypeVar("T")
 
@@ -70,7 +70,7 @@ class Leader:
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         future = self._background.submit(work)
         try:
-            return _result(future)
+            return result_of(future)
         finally:
             future.cancel()
 
@@ -79,7 +79,7 @@ class Leader:
         if self._taking is None:
             self._taking = self._background.submit(self.producer.take(last))
         try:
-            entry = _result(self._taking)
+            entry = result_of(self._taking)
         except Exception as error:
             self._taking = None
             self._tell(error)
@@ -98,10 +98,3 @@ class Leader:
     def _tell(self, error: BaseException) -> None:
         if self._herald is not None:
             self._herald.status.error = self._step, uuid.uuid4().hex, str(error)
-
-
-def _result(future: Future[T]) -> T:
-    try:
-        return future.result()
-    except CancelledError:
-        raise StepfeedError("The rollouts were closed meanwhile.") from None

@@ -6,10 +6,11 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from stepfeed.checks import check_choice
 from stepfeed.documents import digest
 from stepfeed.encode.chat.prompter import FIELDS, Opening
 from stepfeed.encode.selection import name_of
-from stepfeed.errors import StateMismatchError, check_choice
+from stepfeed.errors import ConfigError, StateMismatchError
 from stepfeed.feed.bad_records import SkippedRecord
 from stepfeed.feed.explain import spans_in, spans_of
 from stepfeed.feed.feed import Feed
@@ -109,6 +110,11 @@ class _Carrier:
 
 
 def _carrying(name: str, source: Source) -> Source:
+    for option in ("chat_template", "template_args", "role_markers", "escape_special_tokens", "image_root"):
+        if getattr(source, option) is not None:
+            raise ConfigError(
+                f"A source of prompts cannot have its own {option}, as {name!r} does. Set that of the rollouts."
+            )
     return Source(
         source.path,
         name=name,

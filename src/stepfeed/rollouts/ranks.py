@@ -14,6 +14,7 @@ from pathlib import Path
 
 import msgspec
 
+from stepfeed.durable import write_atomically
 from stepfeed.engines.background import Background
 from stepfeed.errors import EngineError, StorageError, printable
 from stepfeed.rollouts.journal import Entry, Journal
@@ -45,10 +46,8 @@ class Herald:
 
     def announce(self) -> None:
         self.status.beat += 1
-        draft = self._folder / f"{uuid.uuid4().hex}.part"
         with suppress(OSError):  # followers time out
-            draft.write_bytes(msgspec.json.encode(self.status))
-            draft.replace(self._folder / "status.json")
+            write_atomically(self._folder / "status.json", msgspec.json.encode(self.status))
             for note in self._folder.glob(f"{self.status.start}-*.note"):
                 # A second one from the same rank and process is for the next run there.
                 if (writer := note.name.rpartition("-")[0]) not in self._greeted:

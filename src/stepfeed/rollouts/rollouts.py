@@ -18,6 +18,7 @@ import msgspec
 from stepfeed.batch.arrays import import_torch
 from stepfeed.batch.batch import Batch
 from stepfeed.cache.inventory import local_folder
+from stepfeed.checks import check_choice, check_flag, check_int
 from stepfeed.documents import digest
 from stepfeed.encode.chat.prompter import Prompter
 from stepfeed.encode.images.vision import MOST_PIXELS
@@ -25,7 +26,7 @@ from stepfeed.encode.tokenizer.loading import load_tokenizer
 from stepfeed.engines.launch import Launch
 from stepfeed.engines.model import Model
 from stepfeed.engines.server import Connection, base_urls
-from stepfeed.errors import ConfigError, check_choice, check_flag, check_int, printable, warn
+from stepfeed.errors import ConfigError, printable, warn
 from stepfeed.feed import schedules
 from stepfeed.feed.feed import default_pad_id
 from stepfeed.feed.pixels import Decoder
@@ -44,7 +45,7 @@ from stepfeed.rollouts.producer import Producer, Setup
 from stepfeed.rollouts.prompts import Prompts
 from stepfeed.rollouts.ranks import Follower
 from stepfeed.rollouts.scheduler import Position, Rules
-from stepfeed.rollouts.state import State
+from stepfeed.rollouts.state import STATE_VERSION, State
 from stepfeed.rollouts.steps import EpisodeSpan, Packed
 from stepfeed.rollouts.transports import Transport
 from stepfeed.rollouts.weights import Weights
@@ -232,7 +233,7 @@ class Rollouts:
             if isinstance(side := self._started(), Leader):
                 side.fleet.publish(weights)
         finally:
-            weights.finish()
+            weights._finish()
         self._version = weights.version
         if self.step:
             self._allow()
@@ -373,7 +374,7 @@ class Rollouts:
 
     def _state(self, position: Position, last: str | None) -> State:
         own = {"prompts": self._prompts_state, "fixed": self._fixed, "amendable": self._amendable}
-        return State(**msgspec.structs.asdict(position), last=last, **own)  # type: ignore[arg-type]
+        return State(version=STATE_VERSION, **msgspec.structs.asdict(position), last=last, **own)  # type: ignore[arg-type]
 
     def _entry(self, step: int) -> Entry:
         if check_int("step", step) < 0 or (entry := self._journal.entry(step)) is None:

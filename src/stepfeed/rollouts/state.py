@@ -15,7 +15,7 @@ STATE_VERSION = 1
 class State(msgspec.Struct, kw_only=True):
     """As a feed's, it holds no mapping below its top level."""
 
-    rollouts: int = STATE_VERSION
+    version: int
     step: int
     next: int
     open: tuple[int, ...]
@@ -28,8 +28,8 @@ class State(msgspec.Struct, kw_only=True):
 
     @staticmethod
     def parse(saved: object) -> "State":
-        if isinstance(saved, Mapping) and saved.get("rollouts", STATE_VERSION) != STATE_VERSION:
-            raise StateMismatchError(f"The state has version {brief(saved['rollouts'])}. Upgrade stepfeed.")
+        if isinstance(saved, Mapping) and saved.get("version", STATE_VERSION) != STATE_VERSION:
+            raise StateMismatchError(f"The state has version {brief(saved['version'])}. Upgrade stepfeed.")
         try:
             state = msgspec.convert(saved, State)
             msgspec.json.decode(state.prompts, type=dict[str, Any])

@@ -168,7 +168,7 @@ class Packed:
             "new_tokens": len(ages) / len(self.about),
             "cut_short": np.mean([one["stop_reason"] == "length" for one in self.about]),
             "staleness": ages.mean(),
-            "max_staleness": ages.max(),
+            "staleness_max": ages.max(),
             "episode_seconds": np.mean([one["seconds"] for one in self.about]),
             "token_seconds": sum(one["seconds"] for one in self.about) / len(ages),
         }

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from stepfeed.batch.arrays import import_torch
+from stepfeed.checks import check_choice, check_int
 from stepfeed.engines.background import Background
 from stepfeed.engines.engine import Unavailable
 from stepfeed.engines.server import NotFound
-from stepfeed.errors import EngineError, StepfeedError, StorageError, brief, check_choice, check_int, printable
+from stepfeed.errors import EngineError, StepfeedError, StorageError, brief, printable
 from stepfeed.rollouts.weights import Named, Weights
 from stepfeed.tensor_files import Unreadable, open_tensors
 

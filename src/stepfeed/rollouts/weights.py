@@ -49,7 +49,7 @@ class Weights:
         if bucket:
             yield bucket
 
-    def finish(self) -> None:
+    def _finish(self) -> None:
         """Take part in the collectives that are left."""
         deque(self._tensors, maxlen=0)
 

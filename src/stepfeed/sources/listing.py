@@ -78,6 +78,8 @@ def _of_folder(names: Collection[str], where: str) -> list[str]:
             data.append(name)
         elif not base.endswith((".md", *IMAGE_SUFFIXES)):
             (others if "." in base else bare).append(name)
+    if shards := {name.removesuffix(".tar") for name in archives}:  # img2dataset describes each shard beside it
+        data = [name for name in data if name.removesuffix(".parquet").removesuffix("_stats.json") not in shards]
     found = data or archives or texts or bare
     if found and (unread := [name for kind in (archives, texts, bare, others) if kind is not found for name in kind]):
         warn(

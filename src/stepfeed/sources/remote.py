@@ -17,6 +17,8 @@ T = TypeVar("T")
 # What names an object's version, best first: S3 and HTTP, Google, Azure, the Hub, then times.
 _VERSION_KEYS = ("ETag", "generation", "etag", "blob_id", "LastModified", "Last-Modified", "mtime", "created")
 _SECRETS = re.compile(r"(?<=://)[^/@]*:[^/@]*@|\?\w[\w.-]*=.*")
+# The Hub's file system would read 5 MB ahead, and list a whole folder to describe one file.
+_HUB_READ, _HUB_INFO = {"cache_type": "none"}, {"refresh": True, "expand_info": True}
 _FINAL = (FileNotFoundError, PermissionError, IsADirectoryError, NotImplementedError, TypeError, ValueError)
 
 
@@ -45,7 +47,7 @@ class Remote:
             return retry(lambda: action(system), _can_pass, name)
         except Exception as error:  # each file system has errors of its own
             passing = _can_pass(error)
-            if isinstance(error, FileNotFoundError) and not passing and _status(error) in (None, 404):
+            if isinstance(error, FileNotFoundError) and not passing and _status(error) in (None, 404, 410):
                 raise
             cause = next((cause for cause in _causes(error) if not isinstance(cause, FileNotFoundError)), error)
             remedy = (
@@ -91,7 +93,7 @@ class RemoteFile(File):
 
         def attempt(system: Any) -> bytes | None:
             try:
-                data = system.cat_file(self.key, start=start, end=stop)
+                data = system.cat_file(self.key, start=start, end=stop, **_HUB_READ if _is_hub(system) else {})
             except Exception:
                 if self._is_as_listed(system):
                     raise
@@ -116,9 +118,14 @@ class RemoteFile(File):
         return digest(self.path, self.size, self.modified or self.sample(), self.index and self.index.version())
 
     def _is_as_listed(self, system: Any) -> bool:
-        system.invalidate_cache(self.key)
-        info = system.info(self.key)
+        if not _is_hub(system):
+            system.invalidate_cache(self.key)
+        info = system.info(self.key, **_HUB_INFO if _is_hub(system) else {})
         return info["size"] == self.size and (not self.modified or _version(info) == self.modified)
+
+
+def _is_hub(system: Any) -> bool:
+    return bool(system.protocol == "hf")
 
 
 def _version(info: Mapping[str, Any]) -> str:

@@ -69,10 +69,10 @@ class Source:
         if self.columns is not None and not listed:
             raise ConfigError(f"columns must be a list of names, not {brief(self.columns)}.")
 
-    def files(self) -> list[File]:
+    def _files(self) -> list[File]:
         if isinstance(self.path, str | os.PathLike):
             return list_files(os.fspath(self.path), self.storage_options)
-        return [Held.of(self.path)]
+        return [Held.of(self.path, decodes=self.transform is not None)]
 
 
 Sources: TypeAlias = Path | Source | Sequence[Mapping[str, Any]] | Sequence[Path | Source | Sequence[Mapping[str, Any]]]

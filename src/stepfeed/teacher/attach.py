@@ -84,7 +84,7 @@ class Filling:
         ids = as_numpy(batch["input_ids"])
         self._slots = [_Slot(sheet, place) for place in self._places]
         self._orders = [
-            Order(ids[place.index].copy(), spans, number, slot.deliver, shown[number] if shown else None)
+            Order(ids[place.at].copy(), spans, number, slot.deliver, shown[number] if shown else None)
             for number, (place, slot) in enumerate(zip(self._places, self._slots, strict=True))
         ]
         self._futures = list(map(self._supply.order, self._orders))
@@ -131,7 +131,7 @@ class Filling:
         attacher._notices.say()
         self._warn(lost, fatal)
         self.cancel()
-        batch.lose([self._places[number] for number in lost])
+        batch._lose([self._places[number] for number in lost])
         batch.failure, attacher._streak = fatal, streak
         attacher._counts += counts
         self._sheet.attach_to(batch)
@@ -171,7 +171,7 @@ class _Sheet:
         self._convert: Callable[[Array], Any] = np.asarray if isinstance(ids, np.ndarray) else as_torch
 
     def write(self, place: Place, values: Array) -> None:
-        teacher, (own, last) = self._teacher, (view[place.index] for view in self._views)
+        teacher, (own, last) = self._teacher, (view[place.at] for view in self._views)
         own.reshape(len(values), len(teacher.layers), values.shape[2])[:] = values[:, : len(teacher.layers)]
         last[:] = values[:, -1]
         if teacher.transform is not None:

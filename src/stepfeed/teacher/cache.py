@@ -17,9 +17,9 @@ from stepfeed.tensor_files import Unreadable, bytes_of, open_tensors, serialized
 
 class StatesCache:
     def __init__(self, teacher: Teacher, folder: Path) -> None:
-        group = digest(teacher.model.identity, teacher.slots, teacher.dtype.name, teacher.cache_fp8)[:16]
+        group = digest(teacher.model.identity, teacher._slots, teacher.dtype.name, teacher.cache_fp8)[:16]
         self.folder, self._group = folder, folder / STATES / group
-        self._about = f"states of {printable(teacher.model.name)}, layers {list(teacher.slots)}"
+        self._about = f"states of {printable(teacher.model.name)}, layers {list(teacher._slots)}"
         self.limit = Limit(folder, STATES, teacher.cache_limit)
 
     def path(self, ids: Array, images: str) -> Path:

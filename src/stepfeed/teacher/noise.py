@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from stepfeed.batch.arrays import as_numpy, as_torch
+from stepfeed.checks import check_amount
 from stepfeed.documents import Array
-from stepfeed.errors import check_amount
 
 _LEVELS = 1 << 16
 
 
 @dataclass(frozen=True)
-class _Noise:
+class Noise:
     scale: float = 0.05
 
     def __post_init__(self) -> None:
@@ -34,14 +34,14 @@ class _Noise:
         raise NotImplementedError
 
 
-class UniformNoise(_Noise):
+class UniformNoise(Noise):
     """Adds noise between `-scale` and `scale`."""
 
     def _unit(self, bits: Array) -> Array:
         return np.subtract(bits, (_LEVELS - 1) / 2, dtype=np.float32) / np.float32(_LEVELS / 2)
 
 
-class GaussianNoise(_Noise):
+class GaussianNoise(Noise):
     """Adds noise with the standard deviation `scale`."""
 
     def _unit(self, bits: Array) -> Array:

@@ -4,7 +4,7 @@ import asyncio
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import Future
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -20,12 +20,13 @@ from stepfeed.engines.pool import EnginePool
 from stepfeed.engines.server import Server
 from stepfeed.engines.transfers import Files, Transfer
 from stepfeed.engines.vllm_states import Extraction, VllmStates
-from stepfeed.errors import BadRecord, ConfigError, EngineError, StepfeedError, StorageError, printable
+from stepfeed.errors import BadRecord, ConfigError, EngineError, StorageError, printable
 from stepfeed.notices import Notices
 from stepfeed.teacher.cache import StatesCache
 from stepfeed.teacher.samples import check_form, quantized, restored
 from stepfeed.teacher.stored import Stored
 from stepfeed.teacher.teacher import Teacher
+from stepfeed.workers import result_of
 
 ORIGINS = ("stored", "cached", "generated")
 _POLL_SECONDS = 0.02
@@ -81,12 +82,11 @@ class Supply:
             future.add_done_callback(lambda done: settled.set())
             while not settled.wait(_POLL_SECONDS):
                 if self._model_wanted and not self._model.done():
-                    self._model.set_result(self._teacher.loaded.get())
+                    self._model.set_result(self._teacher._loaded.get())
         try:
-            error = future.exception()
-        except CancelledError:
-            raise StepfeedError("The feed was closed while this step was being prepared.") from None
-        return error if isinstance(error, Missing | Failure) else future.result()
+            return result_of(future)
+        except (Missing, Failure) as error:
+            return error.with_traceback(None)  # which would keep the batch
 
     async def _get(self, order: Order) -> str:
         try:
@@ -140,7 +140,7 @@ class Supply:
     def _accept(self, order: Order, path: Path | None, states: States) -> None:
         """The batch gets what the cache will give later, so a warm pass equals a cold one."""
         if self._teacher.cache_fp8:
-            check_form(states, order.ids, len(self._teacher.slots), self._teacher.model.hidden)
+            check_form(states, order.ids, len(self._teacher._slots), self._teacher.model.hidden)
             states = quantized(states)
         values = self._checked(order, states)
         if self.cache is not None and path is not None:
@@ -153,7 +153,7 @@ class Supply:
         self._hand_over(order, values, "generated")
 
     def _checked(self, order: Order, states: States) -> Array:
-        check_form(states, order.ids, len(self._teacher.slots), self._teacher.model.hidden)
+        check_form(states, order.ids, len(self._teacher._slots), self._teacher.model.hidden)
         return restored(states, self._teacher.dtype)
 
     @staticmethod
@@ -165,14 +165,14 @@ class Supply:
     def _engines(self) -> EnginePool[Extractor]:
         if self._pool is None:
             teacher = self._teacher
-            engines = self._servers() or [EmbeddedStates(teacher.loaded.get, teacher.slots)]
+            engines = self._servers() or [EmbeddedStates(teacher._loaded.get, teacher._slots)]
             self._pool = EnginePool(engines, self.background, teacher.retries, self._retry)
         return self._pool
 
     def _servers(self) -> list[Extractor]:
         teacher = self._teacher
         transfer: Transfer = Mooncake(teacher.mooncake) if teacher.mooncake else Files(teacher.shared_storage_path)
-        shared = self.background, teacher.model, teacher.served_name, Extraction(teacher.slots, transfer)
+        shared = self.background, teacher.model, teacher.served_name, Extraction(teacher._slots, transfer)
         return [VllmStates(Server(url, teacher.connection), *shared) for url in teacher.urls]
 
     def _retry(self, failure: Failure) -> None:

@@ -8,12 +8,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from stepfeed.cache.inventory import parse_size
+from stepfeed.checks import check_choice, check_flag, check_int, check_size
+from stepfeed.encode.selection import name_of
 from stepfeed.engines.model import Model
 from stepfeed.engines.mooncake import Settings
 from stepfeed.engines.server import Connection, base_urls
-from stepfeed.errors import ConfigError, brief, check_choice, check_flag, check_int, optional, printable
+from stepfeed.errors import ConfigError, brief, optional, printable
 from stepfeed.once import Once
+from stepfeed.teacher.noise import Noise
 from stepfeed.tensor_files import DTYPES
 
 Path: TypeAlias = str | os.PathLike[str]
@@ -66,9 +68,9 @@ class Teacher:
             raise ConfigError("A server hands its states over in one way. Set shared_storage_path or mooncake.")
         self.connection = Connection.of(timeout, api_key, keepalive)
         self.retries, self.concurrency = check_int("retries", retries, 0), check_int("concurrency", concurrency, 1)
-        self.prefetch_bytes = parse_size("prefetch_bytes", prefetch_bytes)
+        self.prefetch_bytes = check_size("prefetch_bytes", prefetch_bytes)
         self.cache = cache if isinstance(cache, bool) else _folder("cache", cache) or False
-        self.cache_limit = None if cache_limit is None else parse_size("cache_limit", cache_limit)
+        self.cache_limit = None if cache_limit is None else check_size("cache_limit", cache_limit)
         self.cache_fp8 = check_flag("cache_fp8", cache_fp8)
         if not self.cache and (cache_fp8 or cache_limit is not None):
             raise ConfigError("A teacher's cache_fp8 and cache_limit need its cache. Set cache=True, or a folder.")
@@ -83,11 +85,11 @@ class Teacher:
         self.strict, self.max_failures = check_flag("strict", strict), check_int("max_failures", max_failures, 1)
         self.model = Model.of(model)
         self.layers = _layers(layers, self.model.layers)
-        self.loaded = Once(functools.partial(_load, self.model, device, self.dtype == np.float32))
+        self._loaded = Once(functools.partial(_load, self.model, device, self.dtype == np.float32))
         """The model of the embedded engine."""
 
     @property
-    def slots(self) -> tuple[int, ...]:
+    def _slots(self) -> tuple[int, ...]:
         """The layers that an engine has to give: those asked for, and the last."""
         return tuple(sorted({*self.layers, self.model.layers}))
 
@@ -97,7 +99,7 @@ class Teacher:
         plain.transform = None
         return plain
 
-    def generating(self) -> "Teacher":
+    def _generating(self) -> "Teacher":
         """For filling the cache."""
         willing = copy.copy(self)
         willing.on_missing = "generate"
@@ -106,10 +108,18 @@ class Teacher:
     def __repr__(self) -> str:
         return f"Teacher({self.model.name!r}, layers={list(self.layers)}, dtype={self.dtype.name!r})"
 
-    def description(self) -> str:
+    def _identity(self) -> dict[str, Any]:
         """For a feed's state. A Hub model's commit changes with its README too, so its name stands for it."""
-        model = self.model.name if self.model.revision else f"weights {self.model.identity}"
-        return f"{model}, layers {list(self.layers)}, {self.dtype.name}" + " through FP8" * self.cache_fp8
+        transform = self.transform
+        return {
+            "model": self.model.name if self.model.revision else self.model.identity,
+            "layers": list(self.layers),
+            "dtype": self.dtype.name,
+            "cache_fp8": self.cache_fp8,
+            "transform": [name_of(transform), float(transform.scale)]
+            if isinstance(transform, Noise)
+            else transform and name_of(transform),
+        }
 
 
 def _load(model: Model, device: str | None, precise: bool) -> Any:

@@ -18,7 +18,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.api import CheckpointException
 
 from stepfeed.documents import digest
-from stepfeed.durable import write_durably
+from stepfeed.durable import write_durably, write_sealed
 from stepfeed.errors import StateMismatchError, StorageError, brief, printable, warn
 from stepfeed.feed.feed import Feed
 from stepfeed.rollouts import Rollouts
@@ -131,7 +131,7 @@ class Checkpoints:
                     raise StorageError(f"Rank 0 cannot see {missing[0]}. train.output_dir must be shared by all ranks.")
                 write_durably(folder / FEED_STATE, json.dumps(state).encode())
                 manifest.files[FEED_STATE] = checksum(folder / FEED_STATE)
-                manifest.write(folder)
+                write_sealed(folder / MANIFEST, manifest)
                 write_durably(self._root / POINTER, f"{folder.name}\n".encode())
                 self._prune()
 

@@ -198,7 +198,7 @@ class Loop:
             self._count_lost(batch)
             sums.update(self.learner.evaluate(batch))
             targets += batch.loss_tokens
-        return self.learner.objective.figures(sums) | {"tokens": targets} if targets else {}
+        return self.learner.objective.figures(sums) | {"loss_tokens": targets} if targets else {}
 
     def _on_prompts(self, sources: list[str | Source]) -> dict[str, float]:
         assert isinstance(self.feed, Rollouts)

@@ -6,8 +6,7 @@ from typing import Any
 import msgspec
 import xxhash
 
-from stepfeed.documents import digest
-from stepfeed.durable import write_durably
+from stepfeed.durable import read_sealed
 from stepfeed.errors import StateMismatchError, printable
 
 CHECKPOINT_VERSION = 1
@@ -27,24 +26,13 @@ class Manifest(msgspec.Struct, kw_only=True):
     has_optimizer: bool
     files: dict[str, str] = {}
     """Each with its checksum."""
-    checksum: str = ""
-
-    def write(self, folder: Path) -> None:
-        self.checksum = self._own_checksum()
-        write_durably(folder / MANIFEST, msgspec.json.format(msgspec.json.encode(self)))
 
     @staticmethod
     def read(folder: Path) -> "Manifest":
         try:
-            data = (folder / MANIFEST).read_bytes()
-            if (version := msgspec.json.decode(data, type=dict).get("version")) != CHECKPOINT_VERSION:
-                raise refused(folder, f"has version {version}, and this stepfeed knows {CHECKPOINT_VERSION}")
-            manifest = msgspec.json.decode(data, type=Manifest)
-        except (OSError, msgspec.DecodeError) as error:
-            raise refused(folder, f"is damaged: {MANIFEST} cannot be read ({error})") from None
-        if manifest.checksum != manifest._own_checksum():
-            raise refused(folder, f"is damaged: {MANIFEST} is not as it was written")
-        return manifest
+            return read_sealed(folder / MANIFEST, Manifest, CHECKPOINT_VERSION)
+        except (OSError, ValueError) as error:
+            raise refused(folder, f"is damaged or too new: {MANIFEST} cannot be used ({error})") from None
 
     def verify(self, folder: Path, rank: int, ranks: int) -> None:
         """This rank's share of the files."""
@@ -55,9 +43,6 @@ class Manifest(msgspec.Struct, kw_only=True):
                 raise refused(folder, f"is damaged: {printable(name)} cannot be read ({error.strerror})") from None
             if not intact:
                 raise refused(folder, f"is damaged: {printable(name)} is not as it was written")
-
-    def _own_checksum(self) -> str:
-        return digest(msgspec.structs.replace(self, checksum=""))
 
 
 def in_force(output: str | Path) -> Path | None:

@@ -14,8 +14,8 @@ def memory_report(device: torch.device) -> dict[str, float]:
         allocated, reserved = torch.cuda.memory_allocated(device), torch.cuda.memory_reserved(device)
         free, total = torch.cuda.mem_get_info(device)
     sizes = {"allocated": allocated, "reserved": reserved, "used": total - free, "total": total}
-    report = {f"device_{name}_gb": round(size / 2**30, 3) for name, size in sizes.items()}
+    report = {f"device_{name}_gb": round(size / 1e9, 3) for name, size in sizes.items()}
     with suppress(OSError):
         for name, kilobytes in re.findall(r"^Rss(Anon|Shmem):\s+(\d+)", Path("/proc/self/status").read_text(), re.M):
-            report[f"host_{name.lower()}_mb"] = int(kilobytes) >> 10
+            report[f"host_{name.lower()}_mb"] = round(int(kilobytes) * 1024 / 1e6)
     return report

@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from stepfeed.documents import digest
 from stepfeed.encode.tokenizer.base import Tokenizer
 from stepfeed.engines.local import auto_class
+from stepfeed.engines.model import sampled
 from stepfeed.errors import ConfigError, brief, optional, printable, suggest
 from stepfeed.train.settings import Lora, Settings
 
@@ -42,7 +43,8 @@ def build_model(settings: Settings, tokenizer: Tokenizer | None, sees: bool) -> 
             "Check it. Weights must be safetensors, and custom code is never run."
         ) from error
     identity = {
-        "model": settings.model and _sampled(model),
+        # A folder may move and a Hub name may get new weights, so neither name says which model this is.
+        "model": settings.model and [model.config.model_type, digest(sampled(model))[:12]],
         "config": settings.config if isinstance(settings.config, dict) else settings.config and model.config.model_type,
         "lora": settings.lora,
     }
@@ -76,13 +78,6 @@ def _config(given: dict[str, Any] | str | None, tokenizer: Tokenizer | None) -> 
         # An embedding never learns its padding row, and the pad token is often the EOS.
         options = {"vocab_size": size, "pad_token_id": None, **ids} | options
     return AutoConfig.for_model(kind, **options)
-
-
-def _sampled(model: Any) -> str:
-    """A folder may move and a Hub name may get new weights, so neither name says which model this is."""
-    matrices = [parameter.detach().flatten() for parameter in model.parameters() if parameter.ndim == 2]
-    samples = [matrix[:: len(matrix) // 64 + 1].tolist() for matrix in matrices[:: len(matrices) // 16 + 1]]
-    return f"{model.config.model_type} with weights {digest(samples)[:12]}"
 
 
 def _with_lora(model: Any, lora: Lora) -> Any:

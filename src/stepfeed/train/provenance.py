@@ -16,7 +16,7 @@ _SECRETS = ("api_key", "admin_key", "storage_options")
 def write(folder: Path, recipe: Recipe) -> None:
     """It names the recipe and does not copy it, since a recipe may hold keys and a run's folder gets shared."""
     overrides = [one for one in recipe.overrides if not any(name in one for name in _SECRETS)]
-    told = {"recipe": os.path.relpath(recipe.path, folder), "overrides": overrides}
+    told = {"version": 1, "recipe": os.path.relpath(recipe.path, folder), "overrides": overrides}
     try:
         write_durably(folder / _NAME, json.dumps(told).encode())
     except OSError as error:

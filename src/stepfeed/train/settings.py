@@ -112,6 +112,13 @@ class Settings(msgspec.Struct, kw_only=True):
         for name, objective in (("teacher", "eagle3"), ("rollouts", "grpo")):
             if bool(recipe.sections.get(name)) != (settings.objective == objective):
                 raise recipe.error(f"a {name} section and `objective: {objective}` in train go together. Give both.")
+        others = {
+            "eagle3": ("grpo", "val_prompts"),
+            "grpo": ("eagle3", "val_steps"),
+            "lm": ("eagle3", "grpo", "val_prompts"),
+        }
+        for name in section.keys() & others[settings.objective]:
+            raise recipe.error(f"the objective {settings.objective} has no use for train.{name}. Remove it.")
         if settings.objective == "grpo":
             if unused := [name for name in ("config", "attend_across", "dropout") if section.get(name)]:
                 raise recipe.error(

@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from stepfeed.checks import check_choice
 from stepfeed.encode.chat.conversation import read_conversation
 from stepfeed.encode.chat.specials import Specials
 from stepfeed.encode.drafts import Text
 from stepfeed.encode.options import Encoding
 from stepfeed.encode.tokenizer.base import Tokenizer
 from stepfeed.encode.tokenizer.pretrained import templates_of
-from stepfeed.errors import ConfigError, brief, check_choice, printable
+from stepfeed.errors import ConfigError, brief, printable
 from stepfeed.once import Once
 
 if TYPE_CHECKING:

@@ -8,6 +8,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from stepfeed.encode.images.files import refuse_passing
 from stepfeed.errors import BadRecord, brief, optional
 
 # Others would start a program, as EPS does, or have rarely met hostile files.
@@ -72,7 +73,7 @@ def _opened(stream: IO[bytes], most_pixels: int) -> Iterator[tuple[Any, int]]:
                 f"has {pixels:,} pixels, and max_image_pixels is {most_pixels:,}. Shrink it, or raise that."
             )
         yield image, _orientation(image)
-    except BadRecord:
+    except (BadRecord, MemoryError):
         raise
     except pil.UnidentifiedImageError:
         raise BadRecord(
@@ -81,6 +82,7 @@ def _opened(stream: IO[bytes], most_pixels: int) -> Iterator[tuple[Any, int]]:
     except pil.DecompressionBombError:
         raise BadRecord("has more pixels than max_image_pixels and PIL allow. Shrink it.") from None
     except Exception as error:  # decoders raise every kind
+        refuse_passing(error, str(getattr(stream, "name", "")))
         raise BadRecord(f"is damaged ({brief(str(error), 200)}). Mend or remove it.") from None
 
 

@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+import errno
 import io
 import os
 import posixpath
@@ -11,11 +12,22 @@ from typing import IO, Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from stepfeed.encode.drafts import Where
-from stepfeed.errors import BadRecord, ConfigError, brief, printable
+from stepfeed.errors import BadRecord, ConfigError, StorageError, brief, printable
 from stepfeed.sources.files import File
 from stepfeed.sources.formats.tar import Member
 from stepfeed.sources.records import MOST_BYTES, image_bytes
 from stepfeed.sources.remote import Remote, RemoteFile, is_url, shown
+
+_OF_THE_NAME = (
+    errno.ENOENT,
+    errno.ENOTDIR,
+    errno.EISDIR,
+    errno.EACCES,
+    errno.ELOOP,
+    errno.ENAMETOOLONG,
+    errno.ENXIO,
+    errno.EINVAL,
+)
 
 
 class BadImage(BadRecord):
@@ -56,8 +68,17 @@ class Access(NamedTuple):
                 )
             return io.BytesIO(_fetched(path, data)) if is_url(path) else _local(real)
         except (OSError, ValueError) as error:
+            refuse_passing(error, path)
             why = "it is missing" if isinstance(error, FileNotFoundError) else getattr(error, "strerror", None) or error
             raise BadImage(f"the image {printable(shown(path))} cannot be read: {why}. Check the path.", path) from None
+
+
+def refuse_passing(error: BaseException, path: str) -> None:
+    """A fault of the disk or the process is none of the record, and must not be cached as one."""
+    if isinstance(error, OSError) and error.errno not in (None, *_OF_THE_NAME):
+        raise StorageError(
+            f"The image {printable(shown(path))} cannot be read ({error.strerror}). Resume to try again."
+        )
 
 
 def inline_bytes(given: Any) -> bytes | None:
@@ -117,4 +138,9 @@ def _fetched(url: str, data: File | None) -> bytes:
     else:
         remote = Remote(url)
         key = remote.path
-    return bytes(remote.call(lambda system: system.cat_file(key), key))
+    if (
+        len(data_read := remote.call(lambda system: system.cat_file(key, start=0, end=MOST_BYTES + 1), key))
+        > MOST_BYTES
+    ):
+        raise ValueError(f"it has over {MOST_BYTES >> 20} MB")
+    return bytes(data_read)

@@ -26,6 +26,8 @@ def find_images(fields: Mapping[str, Any]) -> tuple[dict[str, Any], list[Any]]:
         found: list[Any] = []
         marked = {name: _marked(fields[name], found, bool(listed), name) for name in _TEXTS if name in fields}
         bare = found.count(None)
+        if found and not bare and "images" not in fields:
+            listed = []  # a column that its parts were made from
         if attempt or bare or "images" in fields or not listed:
             break
         fields = _led_by_marker(fields)  # a lone `image` needs none

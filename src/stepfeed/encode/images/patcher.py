@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from stepfeed.checks import check_int
 from stepfeed.documents import Array
 from stepfeed.encode.images.processor import Processor
-from stepfeed.errors import ConfigError, brief, check_int
+from stepfeed.errors import ConfigError, brief
 
 GRIDS = {"vertical": (32, 8), "horizontal": (8, 32), "square": (16, 16), "layout": (56, 56)}
 

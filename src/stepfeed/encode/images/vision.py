@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stepfeed.checks import check_int
 from stepfeed.documents import Array
 from stepfeed.encode.chat.conversation import IMAGE
 from stepfeed.encode.chat.specials import Specials
@@ -18,7 +19,7 @@ from stepfeed.encode.images.files import Access, BadImage, locate
 from stepfeed.encode.images.pretrained import TransformersProcessor
 from stepfeed.encode.images.processor import Processor
 from stepfeed.encode.tokenizer.base import MARK, Tokenizer
-from stepfeed.errors import BadRecord, ConfigError, StepfeedError, brief, check_int, optional
+from stepfeed.errors import BadRecord, ConfigError, StepfeedError, brief, optional
 from stepfeed.sources.files import File
 from stepfeed.sources.remote import shown
 

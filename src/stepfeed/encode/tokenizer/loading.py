@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import os
-import uuid
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import msgspec
 
 from stepfeed.documents import digest
+from stepfeed.durable import write_atomically
 from stepfeed.encode.tokenizer.base import Tokenizer
 from stepfeed.encode.tokenizer.defined import DefinedTokenizer
 from stepfeed.encode.tokenizer.definition import Definition
@@ -100,10 +100,8 @@ def _remembered(pretrained: Pretrained, version: str, cache_folder: Path) -> Tok
     if not isinstance(loaded, _Answer):
         return loaded
     with suppress(OSError):
-        data, draft = msgspec.json.encode(loaded), path.with_suffix(f".{uuid.uuid4().hex}.part")
         path.parent.mkdir(exist_ok=True)
-        draft.write_bytes(digest(data).encode() + b"\n" + data)
-        draft.replace(path)
+        write_atomically(path, digest(data := msgspec.json.encode(loaded)).encode() + b"\n" + data)
     return loaded.tokenizer()
 
 

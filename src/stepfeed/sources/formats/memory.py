@@ -33,9 +33,10 @@ class Held(File):
     sampled: str
 
     @staticmethod
-    def of(records: Any) -> "Held":
+    def of(records: Any, decodes: bool) -> "Held":
         if is_dataset(records):
             rows = records if records.format["type"] == "custom" else records.with_format(None)
+            rows = rows if decodes or rows is records else _undecoded(rows)
             name, version = "<dataset>", rows._fingerprint
         else:
             rows = [_as_json(record, number) for number, record in enumerate(records, 1)]
@@ -71,6 +72,17 @@ class Memory(Cuttable):
 
     def lines_before(self, start: int) -> int:
         return len(self._rows) * start // self.file.size
+
+
+def _undecoded(dataset: Any) -> Any:
+    """Its images as their bytes or paths, of which planning reads only the headers."""
+    features = dataset.features.copy()
+    for feature in features.values():
+        inner = feature[0] if isinstance(feature, list) else getattr(feature, "feature", feature)
+        if type(inner).__name__ == "Image":
+            inner.decode = False
+    dataset.info.features = features  # on a copy, and with no pass over the rows, as `cast` would make
+    return dataset
 
 
 def _plain(value: Any) -> Any:

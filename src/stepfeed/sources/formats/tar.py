@@ -15,6 +15,7 @@ from stepfeed.sources.listing import IMAGE_SUFFIXES
 from stepfeed.sources.records import MOST_BYTES, TOO_LARGE, Record, Records, not_utf8, parse_json
 
 _BLOCK = 512
+_OTHER_IMAGES = (".jfif", ".jpe", ".heic", ".heif", ".jxl", ".jp2", ".ppm", ".pgm", ".svg")  # read, or refused by name
 _Sample = tuple[str, dict[str, bytes | None]]
 
 
@@ -42,7 +43,7 @@ class Tar(Reader):
             yield Piece(taken, functools.partial(_records, held, line))
 
     def _members(self) -> Iterator[tuple[str, str, bytes | None]]:
-        """None stands for the bytes of one that is too large."""
+        """None stands for the bytes of one that is too large, or a link."""
         stream = _Forward(self._content.open())
         try:
             with tarfile.TarFile(fileobj=stream) as archive:  # type: ignore[arg-type]
@@ -50,7 +51,7 @@ class Tar(Reader):
                     archive.members.clear()  # type: ignore[attr-defined]
                     folder, _, name = info.name.rpartition("/")
                     stem, dot, suffix = name.partition(".")
-                    if info.isreg() and stem and dot:
+                    if (info.isreg() or info.islnk() or info.issym()) and stem and dot:
                         yield f"{folder}/{stem}".lstrip("/"), suffix.lower(), self._data(stream, info)
             # tarfile takes a damaged or missing header for the end.
             if stream.last != bytes(_BLOCK):
@@ -59,7 +60,7 @@ class Tar(Reader):
             raise DataError(f"the tar file is truncated or damaged ({error}). Copy it again.", self.file.path) from None
 
     def _data(self, stream: "_Forward", info: tarfile.TarInfo) -> bytes | None:
-        if info.size > MOST_BYTES:
+        if info.size > MOST_BYTES or not info.isreg():
             return None
         stream.seek(info.offset_data)
         if len(data := stream.read(info.size)) != info.size:
@@ -103,9 +104,11 @@ def _record(key: str, members: dict[str, bytes | None]) -> Record:
     images = {}
     for suffix, data in members.items():
         if data is None:
-            raise BadRecord(TOO_LARGE)
-        if f".{suffix}".endswith(IMAGE_SUFFIXES):
-            images[suffix] = images[f"{key.rpartition('/')[2]}.{suffix}"] = data
+            raise BadRecord(
+                f"a member is a link, for which tar has --dereference and --hard-dereference; or {TOO_LARGE}"
+            )
+        if f".{suffix}".endswith((*IMAGE_SUFFIXES, *_OTHER_IMAGES)):
+            images[suffix] = images[f"{key.rpartition('/')[2].lower()}.{suffix}"] = data
         elif suffix == "json":
             if isinstance(fields := parse_json(data), BadRecord):
                 raise fields
@@ -116,8 +119,12 @@ def _record(key: str, members: dict[str, bytes | None]) -> Record:
             except UnicodeDecodeError as error:
                 raise not_utf8(error.start) from None
     if own := [images[suffix] for suffix in members if suffix in images]:
-        named, _ = record.pop("images", None), record.pop("image", None)
-        if isinstance(named, list) and named and all(isinstance(name, str) and name in images for name in named):
-            own = [images[name] for name in named]
+        named = next(filter(None, [record.pop("images", None), record.pop("image", None)]), None)
+        if isinstance(named, list) and len(own) > 1 and all(isinstance(name, str) for name in named):
+            if not set(names := [name.rpartition("/")[2].lower() for name in named]) <= set(images):
+                raise BadRecord(
+                    f"the images {brief(named)} are not its members, so their order is unknown. Name those."
+                )
+            own = [images[name] for name in names]
         record |= {"image": own[0]} if len(own) == 1 else {"images": own}
     return record

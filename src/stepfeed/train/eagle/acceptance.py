@@ -21,7 +21,7 @@ def measure(recipe: Recipe, prompts: int, max_new_tokens: int, depths: int | Non
     if overrides is None:
         raise recipe.error("the prompts come from held-out data. Set data.val_fraction or train.val_sources.")
     drafter, layers = layout.read(Path(settings.output_dir, "model"))
-    model, depths = teacher.loaded.get(), depths or settings.eagle3.depths
+    model, depths = teacher._loaded.get(), depths or settings.eagle3.depths
     if getattr(model, "_is_stateful", False):
         raise ConfigError(f"{type(model).__name__} cannot take back a rejected token here. Measure it in vLLM.")
     drafter.to(model.device)
@@ -50,5 +50,5 @@ def _prompts(feed: Feed) -> Iterator[list[int]]:
     """What comes before a document's first target; or of plain text, its first half."""
     for batch in feed:
         for place in batch.places():
-            ids, first = batch["input_ids"][place.index].tolist(), int(batch.loss_mask[place.index].argmax())
+            ids, first = batch["input_ids"][place.at].tolist(), int(batch.loss_mask[place.at].argmax())
             yield ids[: first if first > 1 else -(-len(ids) // 2)]

@@ -39,7 +39,8 @@ class Drafting:
         self._divisors: list[float] = []
         sample = ends.head.flatten()[:: ends.head.numel() // 256 + 1].float().tolist()
         self.identity: dict[str, Any] = {
-            "objective": f"eagle3 on layers {list(teacher.layers)} of a teacher with the head {digest(sample)[:12]}",
+            "objective": "eagle3",
+            "teacher": {"layers": list(teacher.layers), "head": digest(sample)[:12]},
             "eagle3": {"draft_vocab_size": len(kept), "block": options.block, **msgspec.structs.asdict(norms)},
         }
 

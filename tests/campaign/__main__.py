@@ -1,0 +1,75 @@
+"""The seed fixes each trial's subject, fault and delay. Where in the job that lands is up to the machine."""
+
+import argparse
+import itertools
+import os
+import random
+import shutil
+import sys
+import tempfile
+import traceback
+from collections import Counter
+from pathlib import Path
+
+os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+
+from conftest import save_tiny_model, save_tiny_tokenizer
+from transformers import AutoTokenizer, LlamaForCausalLM  # noqa: F401
+
+import stepfeed.prepare.run
+import stepfeed.train.run  # noqa: F401  Imported once, before the forks.
+from campaign.lives import Life, require
+from campaign.subjects import SUBJECTS
+from campaign.trials import Trial
+
+
+def campaign(options, folder):
+    def make_model(inside):
+        save_tiny_model(folder / "model", AutoTokenizer.from_pretrained(save_tiny_tokenizer(folder / "model")))
+
+    require(Life(make_model).wait() == "finished", "no model")
+    pairs = [(name, fault) for name in options.subjects for fault in SUBJECTS[name].faults]
+    random.Random(options.seed).shuffle(pairs)
+    subjects, seconds, results = {}, {}, Counter()
+    for number, (name, fault) in zip(range(options.faults), itertools.cycle(pairs)):
+        if options.only not in (None, number):
+            continue
+        if name not in subjects:
+            (folder / name).mkdir()
+            subjects[name] = SUBJECTS[name](folder / name, folder / "model")
+            (clean := Trial(subjects[name], folder / f"clean {name}", None)).run(None, 0)
+            seconds[name] = clean.lives[0].seconds
+        dice, verdict, place = random.Random(f"{options.seed} {number}"), None, folder / "trial"
+        while verdict is None:
+            try:
+                verdict = Trial(subjects[name], place, dice).run(fault, seconds[name])
+            except Exception:
+                verdict = "BREACH"
+                print(
+                    f"Trial {number} of seed {options.seed}, {name}, {fault}:\n{traceback.format_exc(-1)}", flush=True
+                )
+            shutil.rmtree(place, ignore_errors=True)
+        results[name, fault, verdict] += 1
+    return results
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="make campaign", description=__doc__)
+    parser.add_argument("--faults", type=int, default=1000)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--subjects", nargs="+", choices=SUBJECTS, default=list(SUBJECTS))
+    parser.add_argument("--only", type=int, metavar="TRIAL")
+    with tempfile.TemporaryDirectory() as folder:
+        results = campaign(parser.parse_args(), Path(folder))
+    for column in (0, 1):
+        for key in sorted({one[column] for one in results}):
+            own = sum((Counter({one[2]: count}) for one, count in results.items() if one[column] == key), Counter())
+            print(f"{key:20} {', '.join(f'{count} {verdict}' for verdict, count in own.most_common())}")
+        print()
+    breaches = sum(count for (_, _, verdict), count in results.items() if verdict == "BREACH")
+    print(f"{results.total()} faults, {breaches} breaches")
+    return bool(breaches)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

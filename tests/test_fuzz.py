@@ -1,0 +1,144 @@
+"""Damages valid files at random. Each parser of ours gives a result or a clear error. `--fuzz N` sets the rounds."""
+
+import csv
+import gzip
+import io
+import json
+import random
+import struct
+import tarfile
+from contextlib import suppress
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from picturing import Plain, encoded, noise
+from support import chat, chunk_files, documents, feed_of, numbered, run, text_records
+from teaching import HIDDEN, SLOTS
+
+from stepfeed import Feed, Source, StateMismatchError, StepfeedError
+
+pytestmark = pytest.mark.filterwarnings("ignore::stepfeed.StepfeedWarning")
+RECORDS = [record | {"more": [{"a": '}]\\"'}]} for record in text_records(6, words=6)]
+PIECES = [*(bytes([byte]) for byte in b'{}[]",:\\\n\r\t\0 -9e\xff'), b"\xef\xbb\xbf", b"\\ud800", b"null", b"\xff" * 8]
+
+
+def damaged(data, dice):
+    data = bytearray(data)
+    for _ in range(dice.choice([1, 1, 2, 5])):
+        at = dice.randrange(min(len(data), dice.choice([160, len(data)])) or 1)
+        match dice.randrange(6):
+            case 0:
+                data[at : at + 1] = [byte ^ 1 << dice.randrange(8) for byte in data[at : at + 1]]
+            case 1 | 2:
+                piece = dice.choice(PIECES)
+                data[at : at + len(piece) * dice.randrange(2)] = piece
+            case 3:
+                del data[at : at + dice.choice([1, 9, len(data)])]
+            case 4:
+                data[at:at] = data[dice.randrange(len(data) or 1) :][: dice.choice([3, 40])] * dice.choice([1, 300])
+            case 5:
+                data[at : at + 1] = [dice.randrange(256)]
+    return bytes(data)
+
+
+def written(write):
+    write(stream := io.BytesIO())
+    return stream.getvalue()
+
+
+def _tar(stream):
+    with tarfile.open(fileobj=stream, mode="w") as archive:
+        for name, data in {"a.png": encoded(noise(0, 4, 4)), "a.json": b'{"text": "a"}', "b.txt": b"b"}.items():
+            (info := tarfile.TarInfo(name)).size = len(data)
+            archive.addfile(info, io.BytesIO(data))
+
+
+def _csv():
+    csv.writer(stream := io.StringIO()).writerows([("text", "more"), *map(dict.values, RECORDS)])
+    return stream.getvalue().encode()
+
+
+def _lines(records):
+    return "".join(json.dumps(record) + "\n" for record in records).encode()
+
+
+CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": '{"a": 1}'}}], "weight": 1}
+FILES = {
+    "a.jsonl": _lines(RECORDS),
+    "ids.jsonl": _lines(one | {"loss_mask": [0, 1, 1], "token_offsets": [[0, 1]] * 3} for one in numbered([3] * 3)),
+    "chats.jsonl": _lines([chat("a", [{"type": "text", "text": "b"}]), {"messages": [*chat("a")["messages"], CALL]}]),
+    "a.jsonl.gz": gzip.compress(_lines(RECORDS), mtime=0),
+    "a.json": json.dumps(RECORDS, indent=1).encode(),
+    "utf16.json": json.dumps(RECORDS).encode("utf-16"),
+    "a.csv": _csv(),
+    "a.txt": "one\n\ntwo 数据\n".encode(),
+    "a.npy": written(lambda stream: np.save(stream, np.arange(40, dtype="<i4").reshape(4, 10))),
+    "a.idx": b"MMIDIDX\0\0" + struct.pack("<QBQQ2i2q3q", 1, 8, 2, 3, 4, 6, 0, 8, 0, 1, 2),
+    "a.tar": written(_tar)[:4200],
+}
+
+
+@pytest.fixture
+def rounds(request):
+    return [random.Random(seed) for seed in range(request.config.getoption("--fuzz"))]
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_damaged_data_file(tmp_path, tiny, rounds, name):
+    (tmp_path / "a.bin").write_bytes(np.arange(10, dtype="<u2").tobytes())
+    options = {
+        "tokenizer": tiny,
+        "on_bad_record": "skip",
+        "workers": 0,
+        "processor": Plain() if "tar" in name else None,
+    }
+    (path := tmp_path / name).write_bytes(FILES[name])
+    assert run(feed_of(path, **options))
+    for dice in rounds:
+        path.write_bytes(damaged(FILES[name], dice))
+        with suppress(StepfeedError), feed_of(path, **options) as feed:
+            for batch in feed:
+                assert batch["input_ids"].min() >= 0 and min(span.line for span in feed.explain(batch.step)) >= 1
+
+
+def test_a_damaged_json_array_gives_what_json_does_or_an_error(tmp_path, tiny, rounds):
+    for dice in rounds:
+        (path := tmp_path / "a.json").write_bytes(data := damaged(FILES["a.json"], dice))
+        with suppress(StepfeedError):
+            found = documents(Source(path, format="json"), tokenizer=tiny, workers=0)
+            assert found == documents(json.loads(data, strict=False), tokenizer=tiny, workers=0), data
+
+
+def test_a_damaged_chunk_changes_no_batch(cache, rounds):
+    expected = run(feed_of(records := numbered([9] * 9), keep_fields=["unused"]))
+    whole = (file := chunk_files(cache)[0]).read_bytes()
+    for dice in rounds:
+        file.write_bytes(damaged(whole, dice))
+        assert run(feed_of(records, keep_fields=["unused"], workers=0)) == expected
+
+
+def test_a_damaged_file_of_states(served, tmp_path, rounds):
+    (folder := tmp_path / "stored").mkdir()
+    whole = safetensors.numpy.save(
+        {"token_ids": np.arange(1, 4), "hidden_states": np.ones((3, len(SLOTS), HIDDEN), "f4")}
+    )
+    feed = served.feed(numbered([3]), stored=folder, on_missing="raise")
+    for data in (whole, *(damaged(whole, dice) for dice in rounds)):
+        (folder / "hs_0.safetensors").write_bytes(data)
+        batch = feed[0]
+        assert batch["hidden_states"].isfinite().all() and batch.lost_tokens in ((0,) if data is whole else (0, 2))
+
+
+def test_a_damaged_state_or_recipe(tmp_path, rounds):
+    (tmp_path / "a.jsonl").write_bytes(_lines(numbered([9] * 40)))
+    text = b"data: {sources: [{path: a.jsonl, weight: {0: 1}}], seq_len: 8, batch_size: {0: 2}, max_steps: 9, seed: 1}"
+    (recipe := tmp_path / "recipe.yaml").write_bytes(text)
+    state = json.dumps((feed := Feed.from_recipe(recipe, tensors="numpy", workers=0)).state_dict(3)).encode()
+    for dice in rounds * 4:
+        with suppress(json.JSONDecodeError, UnicodeDecodeError, RecursionError, StateMismatchError):
+            feed.load_state_dict(json.loads(damaged(state, dice)))
+            assert all(batch["input_ids"].shape == (2, 8) for batch in feed)
+        recipe.write_bytes(damaged(text, dice))
+        with suppress(StepfeedError):
+            Feed.from_recipe(recipe, tensors="numpy", workers=0).state_dict()
