@@ -12,7 +12,7 @@ demo: .venv/.train
 	$(BIN)/python examples/demo/summary.py runs/demo
 
 test: .venv/.dev
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 campaign: .venv/.dev
 	PYTHONPATH=tests $(BIN)/python -m campaign $(ARGS)

@@ -32,21 +32,29 @@ def _processor(splits):
     return AutoProcessor.from_pretrained(SMOLVLM, do_image_splitting=splits)
 
 
-def _rates(watch, images, tokens, positions):
-    return {"images/s": images / watch.seconds, "fill %": 100 * tokens / positions, "images": images}
+def _rates(batches, count):
+    """`batches` give their images, tokens and positions. The rate is that after the first four."""
+    began, totals, watch = Watch(), np.zeros(3, int), None
+    for number, counts in enumerate(batches):
+        if number == 0:
+            first = began.seconds
+        totals, watch = (totals + counts, watch) if number > 3 else (totals, Watch())
+        if totals[0] >= count:
+            return {"images/s": totals[0] / watch.seconds, "fill %": 100 * totals[1] / totals[2], "first batch": first}
+    raise AssertionError("too few images")
 
 
 def stepfeed_images(path, splits, seq_len, count):
-    """From an empty cache, with the feed's start and its planning."""
-    feed_type, processor, watch, images, tokens, positions = feed_class(), _processor(splits), Watch(), 0, 0, 0
-    with feed_type(path, processor=processor, seq_len=seq_len, batch_size=1, workers=WORKERS) as feed:
-        for batch in feed:
-            images, positions = images + len(batch.fields["image_sizes"]), positions + seq_len
-            tokens += int(batch.token_mask.sum())
-            assert batch["pixel_values"].shape[-2:] == (512, 512)
-            if images >= count:
-                break
-    return _rates(watch, images, tokens, positions)
+    """From an empty cache."""
+    feed_type, processor = feed_class(), _processor(splits)
+
+    def batches():
+        with feed_type(path, processor=processor, seq_len=seq_len, batch_size=1, workers=WORKERS) as feed:
+            for batch in feed:
+                assert batch["pixel_values"].shape[-2:] == (512, 512)
+                yield len(batch.fields["image_sizes"]), int(batch.token_mask.sum()), seq_len
+
+    return _rates(batches(), count)
 
 
 def loader_images(path, splits, rows, count):
@@ -54,7 +62,7 @@ def loader_images(path, splits, rows, count):
     import torch
     from PIL import Image
 
-    processor, watch, images, tokens, positions = _processor(splits), Watch(), 0, 0, 0
+    processor = _processor(splits)
 
     def collate(records):
         texts = []
@@ -66,12 +74,13 @@ def loader_images(path, splits, rows, count):
         return dict(processor(text=texts, images=pictures, padding=True, return_tensors="pt"))
 
     records = list(records_of([path]))
-    for batch in torch.utils.data.DataLoader(records, rows, shuffle=True, num_workers=WORKERS, collate_fn=collate):
-        mask = batch["attention_mask"]
-        images, tokens, positions = images + len(mask), tokens + int(mask.sum()), positions + mask.numel()
-        if images >= count:
-            break
-    return _rates(watch, images, tokens, positions)
+    loader = torch.utils.data.DataLoader(records, rows, shuffle=True, num_workers=WORKERS, collate_fn=collate)
+
+    def batches():
+        for batch in loader:
+            yield len(mask := batch["attention_mask"]), int(mask.sum()), mask.numel()
+
+    return _rates(batches(), count)
 
 
 def _both(path, splits, seq_len, rows, count):
@@ -84,12 +93,12 @@ def _both(path, splits, seq_len, rows, count):
 
 def one_tile(files, scratch):
     """SmolVLM's processor without splitting, into rows of 2,048"""
-    _both(_album(files, scratch, 600), False, 2048, 8, 400)
+    _both(_album(files, scratch, 600), False, 2048, 8, 320)
 
 
 def tiles(files, scratch):
-    """SmolVLM's processor as it comes, with up to 17 tiles an image, into rows of 4,096"""
-    _both(_album(files, scratch, 600), True, 4096, 4, 100)
+    """SmolVLM's processor as it comes, with up to 17 tiles an image, into rows of 8,192, its context"""
+    _both(_album(files, scratch, 600), True, 8192, 6, 120)
 
 
 if __name__ == "__main__":

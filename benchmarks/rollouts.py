@@ -16,7 +16,7 @@ from harness import GPT2, Watch, compare, main
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 
 MEDIAN, SIGMA, LONGEST = 100, 1.0, 1024
-TOKEN_SECONDS, MEAN_TOKENS = 0.003, 160
+MEAN_TOKENS, SLOTS = 160, 24
 FIRST = 1000  # an answer counts down to this id, so that a server knows how much of an interrupted one is left
 
 
@@ -53,10 +53,10 @@ def _run(count, server, **options):
     process.kill()
 
 
-def training(slots, staleness, stragglers="wait"):
+def training(slots, token_seconds, staleness, stragglers="wait"):
     """`of capacity` is the share of the servers' slot time that went into tokens which were trained on."""
     server, steps, warm = (
-        {"token_seconds": TOKEN_SECONDS, "slots": slots // 2},
+        {"token_seconds": token_seconds, "slots": slots // 2},
         12 if staleness == 0 else 40,
         4 * bool(staleness),
     )
@@ -68,22 +68,28 @@ def training(slots, staleness, stragglers="wait"):
         rollouts.publish(policy)
         watch, tokens = Watch(), 0
         for batch in rollouts:
-            time.sleep(MEAN_TOKENS * TOKEN_SECONDS), rollouts.publish(policy)
+            time.sleep(MEAN_TOKENS * token_seconds), rollouts.publish(policy)
             watch, tokens = (Watch(), 0) if batch.step < warm else (watch, tokens + batch.loss_tokens)
             if batch.step == warm + steps - 1:
                 break
         seconds = watch.seconds
-    figures = {"of capacity %": 100 * tokens * TOKEN_SECONDS / (slots * seconds), "mean tokens": tokens / steps / 64}
+    figures = {"of capacity %": 100 * tokens * token_seconds / (slots * seconds), "mean tokens": tokens / steps / 64}
     return {"steps/hour": 3600 * steps / seconds, **figures}
 
 
+def _compare(token_seconds):
+    contenders = {f"staleness {steps}": (training, SLOTS, token_seconds, steps) for steps in (0, 2)}
+    compare(contenders | {"staleness 2, restarting": (training, SLOTS, token_seconds, 2, "restart")}, "steps/hour", 1)
+
+
 def staleness(files, scratch):
-    """64 episodes a step of log-normal lengths (mean 160 tokens, 3 ms each), and a trainer step of that mean"""
-    for slots in (24, 32):
-        contenders = {f"{slots} slots, staleness {steps}": (training, slots, steps) for steps in (0, 2)}
-        compare(
-            contenders | {f"{slots} slots, staleness 2, restarting": (training, slots, 2, "restart")}, "steps/hour", 1
-        )
+    """64 episodes a step of log-normal lengths (mean 160 tokens, 10 ms each), and a trainer step of that mean"""
+    _compare(0.01)
+
+
+def fast_tokens(files, scratch):
+    """the same at 3 ms a token, where the fixed cost of an update weighs more"""
+    _compare(0.003)
 
 
 def many(requests):
@@ -103,4 +109,4 @@ def concurrency(files, scratch):
 
 
 if __name__ == "__main__":
-    main([staleness, concurrency], globals())
+    main([staleness, fast_tokens, concurrency], globals())

@@ -91,12 +91,18 @@ def _dataset(files, scratch, count):
 
 
 def _consume(batches, seconds, step_seconds=0.0):
-    """From the first batch on, so that starting workers counts for nobody. Both give shifted batches."""
+    """From the first batch on, so that starting workers counts for nobody. Both end with shifted batches.
+
+    speculators shifts in its workers. `shifted()` is the trainer's to call, on its device, so its time is told apart.
+    """
     batches = iter(batches)
     next(batches)
+    shifting = 0.0
     watch, samples, tokens, steps, waited, asked = Watch(), 0, 0, 0, 0.0, time.perf_counter()
     for batch in batches:
-        waited += time.perf_counter() - asked
+        waited += (given := time.perf_counter()) - asked
+        batch = batch if isinstance(batch, dict) else batch.shifted()
+        shifting += time.perf_counter() - given
         assert batch["hidden_states"].shape == (1, ROW, (SLOTS - 1) * HIDDEN)
         spans = int(batch["document_ids"].max()) + 1
         samples, tokens, steps = samples + spans, tokens + int((batch["document_ids"] >= 0).sum()) + spans, steps + 1
@@ -105,6 +111,7 @@ def _consume(batches, seconds, step_seconds=0.0):
             break
         asked = time.perf_counter()
     rates = {"samples/s": samples / watch.seconds, "ktok/s": tokens / watch.seconds / 1e3}
+    rates["shift %"] = 100 * shifting / watch.seconds
     return rates | {"wait %": 100 * waited / watch.seconds, "fill %": 100 * tokens / (steps * ROW)}
 
 
@@ -113,7 +120,7 @@ def stepfeed_states(dataset, options, *timing):
 
     teacher = Teacher(SMOL, strict=True, **options)
     with feed_class()(dataset, seq_len=ROW, batch_size=1, workers=WORKERS, teacher=teacher, epochs=1000) as feed:
-        return _consume((batch.shifted() for batch in feed), *timing)
+        return _consume(feed, *timing)
 
 
 def speculators_states(dataset, url, workers, *timing):

@@ -123,9 +123,10 @@ def signatures():
         yield name
         for at, one in enumerate(inspect.signature(thing).parameters.values() if callable(thing) else ()):
             place = f"{at}:" if one.kind is one.POSITIONAL_OR_KEYWORD else ""
-            yield from [f"{name}({place}{one.replace(annotation=one.empty)})"] * (
-                one.name[0] != "_" and one.name != "self"
+            one = one.replace(
+                annotation=one.empty, default="this python" if one.default == sys.executable else one.default
             )
+            yield from [f"{name}({place}{one})"] * (one.name[0] != "_" and one.name != "self")
 
     for module in map(importlib.import_module, (f"stepfeed{name}" for name in MODULES)):
         for name in module.__all__:

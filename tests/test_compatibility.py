@@ -15,7 +15,8 @@ RELEASES = pytest.mark.parametrize("release", sorted((ROOT / "tests" / "stored")
 @pytest.mark.filterwarnings("ignore:The mixture has used all")
 def test_what_it_stored_opens_and_gives_the_same(release, opener, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(release, tmp_path / "moved"))
-    assert opener() == pytest.approx(json.loads((release / "expected.json").read_text())[opener.__name__], rel=1e-4)
+    expected = json.loads((release / "expected.json").read_text())[opener.__name__]
+    assert opener() == [pytest.approx(one, rel=1e-4) if isinstance(one, float) else one for one in expected]
 
 
 @RELEASES

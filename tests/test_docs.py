@@ -26,7 +26,7 @@ from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 from looking import output
 from picturing import album
-from support import GPT2, ROOT, SMOL, SMOLVLM, chat, free_port, text_records, write_jsonl
+from support import GPT2, ROOT, SMOL, SMOLVLM, chat, free_port, numbered, text_records, write_jsonl
 from torch.distributed.device_mesh import init_device_mesh
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -73,6 +73,7 @@ def small(tmp_path, monkeypatch, pretrained, vlm, oracle):
         path.write_text(shrunk(path.read_text()))
     for name in ("data/a", "web/a", "code/a"):
         write_jsonl(tmp_path / f"{name}.jsonl", text_records(60))
+    write_jsonl(tmp_path / "prepared" / "a.jsonl", numbered([9]))
     for name in ("prompts", "train", "test"):
         write_jsonl(tmp_path / f"{name}.jsonl", [{"question": f"n{n}?", "answer": "a"} for n in range(12)])
     write_jsonl(tmp_path / "chats.jsonl", [chat(f"n{n}?", "a b") for n in range(40)])

@@ -486,7 +486,7 @@ os.kill(os.getpid(), 9)
     [
         ("vllm", Disk(keep=0), "pause collective_rpc reset_prefix_cache update_weight_version resume"),
         ("sglang", Disk(keep=0), "pause_generation update_weights_from_disk continue_generation"),
-        ("sglang", "broadcast", "begin_weight_update update_weights_from_distributed end_weight_update"),
+        ("sglang", "broadcast", "update_weights_from_distributed end_weight_update update_weight_version"),
     ],
 )
 def test_an_update_makes_its_calls_in_order_and_keep_0_removes_nothing(arena, kind, transport, calls):

@@ -29,8 +29,10 @@ def from_transformers(chats):
     from transformers import pipeline
 
     generate = pipeline("text-generation", TEACHER, dtype="float32", batch_size=AT_ONCE // 4)
-    for replies in generate(iter(chats), do_sample=False, max_new_tokens=LONGEST):
-        yield replies[0]["generated_text"][-1]["content"]
+    generate.tokenizer.pad_token, generate.tokenizer.padding_side = generate.tokenizer.eos_token, "left"
+    for start in range(0, len(chats), AT_ONCE):
+        for replies in generate(chats[start : start + AT_ONCE], do_sample=False, max_new_tokens=LONGEST):
+            yield replies[0]["generated_text"][-1]["content"]
 
 
 if __name__ == "__main__":

@@ -47,7 +47,7 @@ def read_sealed(path: Path, kind: type[T], version: int) -> T:
     """Raises `ValueError` with what is wrong. The checksum is of the fields as stored, so `kind` may gain others."""
     fields = msgspec.json.decode(path.read_bytes(), type=dict)
     if fields.pop("checksum", None) != digest(fields):
-        raise ValueError("it is not as it was written")
+        raise ValueError("its checksum is wrong")
     if fields.get("version") != version:
         raise ValueError(f"it has version {fields.get('version')}, and this stepfeed knows {version}: upgrade it")
     return msgspec.convert(fields, kind)

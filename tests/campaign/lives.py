@@ -40,6 +40,16 @@ class Inside:
     def tell(self, kind, *values):
         os.write(self._pipe, json.dumps([kind, *values]).encode() + b"\n")
 
+    def exit_after(self, call):
+        status = 1
+        try:
+            call()
+            status = 0
+        except BaseException:
+            self.tell("traceback", traceback.format_exc()[-2500:])
+        finally:
+            os._exit(status)
+
     def between_steps(self, in_fork):
         """Where a trainer would compute. SIGUSR1 makes it stall here, and SIGUSR2 fork."""
         time.sleep(0.012)
@@ -50,7 +60,7 @@ class Inside:
             elif pid := os.fork():
                 require(not os.waitpid(pid, 0)[1], "the forked child failed")
             else:
-                os._exit(_status_of(lambda: (in_fork(), gc.collect())))
+                self.exit_after(lambda: (in_fork(), gc.collect()))
 
 
 class Life:
@@ -59,7 +69,7 @@ class Life:
         sys.stdout.flush()
         if not (pid := os.fork()):
             os.setsid(), os.close(self._pipe)
-            os._exit(_status_of(lambda: _live(job, Inside(theirs))))
+            (inside := Inside(theirs)).exit_after(lambda: _live(job, inside))
         os.close(theirs)
         self.pid, self.status = pid, None
         while not self.told:
@@ -90,7 +100,7 @@ class Life:
         self.status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
         require(self.pid not in alive, "it hangs")
         require(not alive, "a process outlives it")
-        require(self.status <= 0, "it ended in a traceback")
+        require(self.status <= 0, "\n".join(text for (text,) in self.all("traceback")))
         return signal.Signals(-self.status).name if self.status else "error" if self.all("error") else "finished"
 
     def _read(self, seconds):
@@ -104,7 +114,7 @@ class Life:
 
 def _live(job, inside):
     warnings.simplefilter("ignore"), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    [os.dup2(os.open(os.devnull, os.O_WRONLY), stream) for stream in (1, 2)]
     # Without its capabilities, root heeds a folder's permissions too.
     ctypes.CDLL(None).capset((ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)())
     before = _held()
@@ -126,15 +136,6 @@ def _held():
     threads = {one.name for one in threading.enumerate() if type(one).__name__ != "TMonitor"}
     children = {one.pid for one in own.children() if "resource_tracker" not in " ".join(one.cmdline())}
     return threads | children | {one.path for one in own.open_files()} | {one.fd for one in own.net_connections()}
-
-
-def _status_of(call):
-    try:
-        call()
-    except BaseException:
-        traceback.print_exc()
-        return 1
-    return 0
 
 
 def _group(leader):

@@ -45,19 +45,14 @@ def empty_beside(other: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> An
     return as_torch(np.empty(shape, dtype))  # NumPy asks for huge pages, which are several times faster to touch
 
 
-def copy_of(array: Any, shift: bool) -> Any:
-    """`shift` moves it one position on, and leaves the first unset. NumPy's memory is the faster to touch."""
-    on_host = isinstance(array, np.ndarray) or (array.device.type == "cpu" and not array.requires_grad)
-    if not on_host:
-        return array.roll(1, 1) if shift else array.clone()
+def masked_copy(array: Any, where: Any, value: int, shift: bool) -> Any:
+    """With `value` at these positions of its rows. `shift` first moves it one position on."""
+    if not isinstance(array, np.ndarray) and (array.device.type != "cpu" or array.requires_grad):
+        moved = array.roll(1, 1) if shift else array
+        return moved.masked_fill(where.reshape(*where.shape, *[1] * (array.ndim - 2)), value)
+    # In NumPy, whose memory is faster to touch, and which goes only through the positions that it fills.
     copy = empty_beside(array, (source := as_numpy(array)).shape, source.dtype)
-    target, source = (one.view(f"u{source.itemsize}") for one in (as_numpy(copy), source))
-    if shift:
-        target, source = target[:, 1:], source[:, :-1]
-    target[...] = source
+    target, source = (one.view(f"i{source.itemsize}") for one in (as_numpy(copy), source))
+    target[:, shift:] = source[:, : source.shape[1] - shift]
+    target[as_numpy(where).nonzero()] = np.array(value, as_numpy(copy).dtype).view(target.dtype)
     return copy
-
-
-def fill(array: Any, where: Any, value: int) -> None:
-    """At some positions of its rows. Under a mask, torch would go through every element."""
-    array[where.nonzero() if isinstance(where, np.ndarray) else where.nonzero(as_tuple=True)] = value

@@ -1,5 +1,6 @@
 """`Batch`: one rank's rows of one step."""
 
+import copy
 import dataclasses
 import itertools
 from collections.abc import Iterator, MutableMapping, Sequence
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stepfeed.batch.arrays import as_numpy, copy_of, fill, import_torch
+from stepfeed.batch.arrays import as_numpy, import_torch, masked_copy
 from stepfeed.batch.images import Images
 from stepfeed.batch.notebook import batch_html
 from stepfeed.checks import check_int
@@ -142,10 +143,12 @@ class Batch(MutableMapping[str, Any]):
         if HIDDEN_STATES not in self or self._is_shifted:
             raise ConfigError("shifted() takes a batch from a feed with a teacher, and only once.")
         kept, fills = self.token_mask & (self["position_ids"] > 0), padding(self._pad_id)
-        arrays = {key: copy_of(value, shift=key == HIDDEN_STATES) for key, value in self.items()}
-        for key, value in self._by_row().items():
-            if value.shape[:2] == kept.shape:
-                fill(arrays[key], ~kept, fills.get(key, 0))
+        arrays = {
+            key: masked_copy(value, ~kept, fills.get(key, 0), shift=key == HIDDEN_STATES)
+            if key not in self.pixels and value.shape[:2] == kept.shape
+            else copy.deepcopy(value)
+            for key, value in self.items()
+        }
         return dataclasses.replace(self, _arrays=arrays, _is_shifted=True)
 
     def places(self) -> list[Place]:

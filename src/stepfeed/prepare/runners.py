@@ -11,7 +11,7 @@ from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from stepfeed.errors import ConfigError, StepfeedError, brief, optional, printable
+from stepfeed.errors import ConfigError, StepfeedError, StorageError, brief, optional, printable
 from stepfeed.prepare.tasks import Done, Job, Task, perform
 
 _RETRIES = 10
@@ -28,7 +28,10 @@ def on_processes(job: Job, count: int) -> Iterator[Runner]:
     """Processes, since chat templates and transforms hold the GIL."""
     context = multiprocessing.get_context("spawn")
     others = set(multiprocessing.active_children())
-    pool = ProcessPoolExecutor(count, context, initializer=_follow_parent)
+    try:
+        pool = ProcessPoolExecutor(count, context, initializer=_follow_parent)
+    except OSError as error:
+        raise StorageError(f"Cannot start the workers ({error.strerror}). Free some space in /dev/shm.") from None
     try:
         yield Runner(lambda task: pool.submit(perform, job, task), lambda: count)
     except BrokenProcessPool:

@@ -19,7 +19,8 @@ class StatesCache:
     def __init__(self, teacher: Teacher, folder: Path) -> None:
         group = digest(teacher.model.identity, teacher._slots, teacher.dtype.name, teacher.cache_fp8)[:16]
         self.folder, self._group = folder, folder / STATES / group
-        self._about = f"states of {printable(teacher.model.name)}, layers {list(teacher._slots)}"
+        name = teacher.model.name if teacher.model.revision else Path(teacher.model.name).name
+        self._about = f"states of {printable(name)}, layers {list(teacher._slots)}"
         self.limit = Limit(folder, STATES, teacher.cache_limit)
 
     def path(self, ids: Array, images: str) -> Path:
