@@ -46,14 +46,14 @@ def show(browser, tmp_path):
 
 def test_masks_bad_records_and_hostile_text_are_shown_in_light_and_dark(show, tmp_path, tiny):
     path = write_jsonl(tmp_path / "<img src=x>\x1b.jsonl", [chat(HOSTILE, "<b>数据</b>"), {HOSTILE: 1}])
-    sources = [{"path": path, "name": f"</svg></title>{HOSTILE}", "weight": 1}]
+    sources = [{"path": path, "name": f"</svg></title>{HOSTILE}", "weight": 1}, {"path": path, "weight": 1}]
     recipe = recipe_of(tmp_path, sources, tokenizer=tiny, seq_len=256, batch_size=1, max_steps=20)
     page = show(recipe)
     assert page.title().endswith("recipe.yaml · stepfeed") and not page.locator("script, img").count()
     assert "<img src=x>\\x1b.jsonl:2" in page.inner_text(".bad") and "jsonl:2" in page.inner_text(".advice .stop")
     assert "".join(page.locator("#step-0 .tokens b").all_inner_texts()) == "<b>数据</b><|im_end|>"
     assert (
-        '<script>document.title="taken"</script>' in page.inner_text("#step-0") and page.locator("figure").count() == 2
+        '<script>document.title="taken"</script>' in page.inner_text("#step-0") and page.locator("figure").count() == 3
     )
     assert all(char.isprintable() or char in "\n\t" for char in page.inner_text("body"))
     colours = []

@@ -85,7 +85,7 @@ def mixture(stretches: Sequence[Stretch], steps: int | None) -> Chart:
         peaks[name] = max(share, peaks.get(name, 0))
     names = list(peaks) if len(peaks) <= COLOURS else sorted(peaks, key=lambda name: -peaks[name])[: COLOURS - 1]
     legend = names + [f"{len(peaks) - len(names):,} others"] * (len(peaks) > len(names))
-    chart = Chart("Share of the tokens, by step" + " (endless)" * (not steps), x.ticks(), y.ticks(True), legend=legend)
+    chart = Chart("Share of the rows, by step" + " (endless)" * (not steps), x.ticks(), y.ticks(True), legend=legend)
     stretches = stretches[:: 1 + len(stretches) // _MOST_STRETCHES]
     for stretch, stop in zip(stretches, [*(later.first_step for later in stretches[1:]), end], strict=True):
         shares, below = [stretch.shares.get(name, 0) for name in names], 0.0

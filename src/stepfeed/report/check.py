@@ -68,7 +68,7 @@ def _check_feeds(
         tallier.finish()
         streams = [one for found in passes for one in found]
         findings.sources = [source for one in streams for source in one.sources]
-        findings.sampled, findings.seq_len = any(scan.is_sample for scan in scans), feed.seq_len
+        findings.sampled, findings.seq_len = any(one.is_sample for one in streams), feed.seq_len
         findings.cache_bytes = round(sum(one.cache_bytes / one.share for one in streams if one.share))
         look_ahead(findings, feed, scans[0], passes[0])
         for one in streams[len(passes[0]) :]:

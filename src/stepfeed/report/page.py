@@ -2,6 +2,7 @@
 
 import base64
 import io
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cache, partial
@@ -49,12 +50,13 @@ class ShownStep(NamedTuple):
 def make_page(subject: Subject, findings: Findings, title: str) -> bytes:
     curves = read_curves(subject.run) if subject.run else {}
     found = spikes(curves["loss"]) if "loss" in curves else []
-    shown = found[:_MOST_SPIKES]
+    shown, mixes = found[:_MOST_SPIKES], len({name for one in findings.mixture for name in one.shares}) > 1
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters |= {
         "text": _text,
+        "place": _place,
         "lines": _lines,
         "thumbnail": cache(_thumbnail),
         "episode": summary.of_episode,
@@ -70,7 +72,7 @@ def make_page(subject: Subject, findings: Findings, title: str) -> bytes:
             "spikes": sorted(shown),
             "more_spikes": len(found) - len(shown),
             "steps": steps,
-            "mixture": findings.mixture and charts.mixture(findings.mixture, findings.steps),
+            "mixture": mixes and charts.mixture(findings.mixture, findings.steps),
             "box": charts,
             "names": TALLIES,
             "most_rows": _MOST_ROWS,
@@ -123,6 +125,11 @@ def _curves(curves: Mapping[str, Curve], found: Sequence[Spike]) -> Iterator[cha
 def _text(value: object, most: int = 600) -> str:
     text = printable(str(value)[: most + 1])
     return text if len(text) <= most else f"{text[:most]}…"
+
+
+def _place(path: str) -> str:
+    """From the working folder."""
+    return _text(path.removeprefix(f"{os.getcwd()}/")[-200:])
 
 
 def _lines(token: str) -> str:

@@ -40,6 +40,7 @@ class Pass:
 
     sources: list[SourceFigures]
     share: float = 0.0
+    is_sample: bool = False
     rows: int = 0
     positions: int = 0
     cache_bytes: int = 0
@@ -140,6 +141,7 @@ class Scan:
             self._count_documents(found, loaded, lengths, unknown)
             self._count_rows(found, loaded)
             found.share = order.passes(place := loaded.after)
+        found.is_sample = not place.epoch and "unreadable" not in found.stops
         for at, figures in enumerate(found.sources):
             figures.describe(lengths[at])
             figures.share_read, figures.unknown_rate = found.share, unknown[at] / max(figures.tokens, 1)
