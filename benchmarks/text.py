@@ -3,12 +3,29 @@
 Imports are not timed. Loading the tokenizer is, for everyone.
 """
 
+import importlib.util
 import itertools
 import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from harness import CORES, GPT2, ROWS, SEQ_LEN, SMOL, Watch, auto_tokenizer, compare, feed_class, main, once, repeated
+from harness import (
+    CORES,
+    GPT2,
+    ROWS,
+    SEQ_LEN,
+    SMOL,
+    Watch,
+    auto_tokenizer,
+    compare,
+    feed_class,
+    main,
+    once,
+    records_of,
+    repeated,
+)
 
 
 def stepfeed_pass(sources, tokenizer, cache=None, epochs=1):
@@ -86,6 +103,56 @@ def zephon_pass(files, tokenizer, runner):
     )
     pipeline = pipeline.pack_flat(SEQ_LEN, algorithm="wrap", emit_positions=False).batch(ROWS).options(runner=runner)
     return watch.rate(sum(batch.to_training()["input_ids"].numel() for batch in pipeline))
+
+
+def tokenizer_alone(files, path, library):
+    """Loading it, and encoding on all cores texts that are in memory already."""
+    import fastokens
+    import tokenizers
+
+    texts = [record["text"] for record in records_of(files)]
+    os.environ["FASTOKENS_BPE_THREADS"], watch = "1", Watch()
+    if library == "tokenizers":
+        return watch.rate(sum(map(len, tokenizers.Tokenizer.from_file(path).encode_batch_fast(texts))))
+    tokenizer, parts = fastokens.Tokenizer.from_file(path), (texts[at : at + 64] for at in range(0, len(texts), 64))
+    with ThreadPoolExecutor(CORES) as threads:
+        return watch.rate(sum(len(values) // 4 for values, _ in threads.map(tokenizer.encode_batch_flat, parts)))
+
+
+def stepfeed_file(files, path, library):
+    Feed = feed_class()
+    if library == "tokenizers":
+        sys.modules["fastokens"] = None
+    watch, feed = (
+        Watch(),
+        Feed(files, tokenizer=path, eos_token="</s>" if "tekken" in path else None, seq_len=SEQ_LEN, batch_size=ROWS),
+    )
+    sum(1 for _ in feed)
+    return watch.rate(feed.stats()["tokens"])
+
+
+def save_tekken(path):
+    """Mistral's tokenizer of 131,072 tokens, from the mistral-common package."""
+    from transformers.integrations.mistral import convert_tekken_tokenizer
+
+    folder = Path(importlib.util.find_spec("mistral_common").origin).parent
+    convert_tekken_tokenizer(str(folder / "data" / "tekken_240911.json"), "none").backend_tokenizer.save(path)
+    return {}
+
+
+def overhead(files, scratch):
+    """a cold pass, against the tokenizer alone on the same cores"""
+    from huggingface_hub import snapshot_download
+
+    gpt2 = snapshot_download(GPT2, allow_patterns=["tokenizer*.json", "config.json"]) + "/tokenizer.json"
+    once(save_tekken, tekken := str(scratch / "tekken.json"))
+    for name, path, library in (
+        ("GPT-2", gpt2, "fastokens"),
+        ("Tekken", tekken, "fastokens"),
+        ("Tekken", tekken, "tokenizers"),
+    ):
+        alone, ours = (tokenizer_alone, files, path, library), (stepfeed_file, files, path, library)
+        compare({f"{name}, {library} alone": alone, "stepfeed": ours}, repeats=1 if library == "tokenizers" else None)
 
 
 def _cold(files, tokenizer):
@@ -193,4 +260,4 @@ def first_batch(files, scratch):
 
 
 if __name__ == "__main__":
-    main([cold_gpt2, cold_smollm2, warm, first_batch], globals())
+    main([cold_gpt2, cold_smollm2, overhead, warm, first_batch], globals())

@@ -10,7 +10,7 @@ from collections import defaultdict
 import pytest
 from looking import HOSTILE, as_json, output, recipe_of
 from picturing import album
-from support import chat, command, feed_of, lengths_of, numbered, text_records, write_jsonl
+from support import chat, chunk_files, command, feed_of, lengths_of, numbered, text_records, write_jsonl
 
 from stepfeed import ConfigError, Feed, Source, StepfeedWarning
 
@@ -96,6 +96,17 @@ def test_the_steps_of_a_record_are_those_that_a_walk_over_all_steps_finds(tmp_pa
             seen[span.file, span.line].append({"step": step, "skipped": False, **dataclasses.asdict(span)})
     for file, line in [(file, line) for file in {file for file, _ in seen} for line in (1, 64, 65, 150, 233, 300)]:
         assert as_json("explain", recipe, "--record", f"{file}:{line}", *more) == seen[file, line]
+
+
+def test_a_far_step_is_found_from_kept_counts_which_changed_data_outdates(tmp_path, cache):
+    for seed in (0, 1):
+        write_jsonl(tmp_path / "a.jsonl", numbered(lengths_of(900, seed), pad=999))
+        output("check", recipe := recipe_of(tmp_path, "a.jsonl", shuffle_window=140_000))
+        expected = Feed.from_recipe(recipe).explain(120)
+        for file in chunk_files(cache):
+            file.unlink()
+        assert [span["line"] for span in as_json("explain", recipe, "--step", 120)] == [span.line for span in expected]
+        assert len(chunk_files(cache)) <= 4
 
 
 def test_a_record_that_no_step_has_is_explained_also_in_an_endless_feed(tmp_path):

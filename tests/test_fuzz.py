@@ -110,6 +110,29 @@ def test_a_damaged_json_array_gives_what_json_does_or_an_error(tmp_path, tiny, r
             assert found == documents(json.loads(data, strict=False), tokenizer=tiny, workers=0), data
 
 
+def test_the_quick_way_through_a_table_gives_what_the_csv_module_does(tmp_path, tiny, rounds, monkeypatch):
+    def read(cache):
+        with suppress(StepfeedError):
+            feed = feed_of(
+                path, tokenizer=tiny, on_bad_record="skip", seq_len=999, cache_dir=tmp_path / cache, workers=0
+            )
+            return (
+                run(feed),
+                feed.explain(0),
+                feed.bad_records(),
+                [file.read_bytes() for file in chunk_files(tmp_path / cache)],
+            )
+
+    for number, dice in enumerate(rounds):
+        (path := tmp_path / "a.csv").write_bytes(
+            damaged(FILES["a.csv"].replace(b",", dice.choice([b",", b"\t"])), dice)
+        )
+        with monkeypatch.context() as patched:
+            patched.setattr("stepfeed.sources.formats.table._Lines.plain_rows", lambda *_: ())
+            expected = read(f"slow{number}")
+        assert read(f"quick{number}") == expected
+
+
 def test_a_damaged_chunk_changes_no_batch(cache, rounds):
     expected = run(feed_of(records := numbered([9] * 9), keep_fields=["unused"]))
     whole = (file := chunk_files(cache)[0]).read_bytes()

@@ -38,7 +38,8 @@ def claim(path: Path) -> Iterator[Claim | None]:
         yield Claim(descriptor, draft, path) if held else None
     finally:
         if held and _is_at(descriptor, draft):
-            draft.unlink(missing_ok=True)
+            with suppress(OSError):  # the next holder writes over it
+                draft.unlink()
         _lock(descriptor, fcntl.LOCK_UN)  # closing is not enough if a forked child shares the descriptor
         os.close(descriptor)
 

@@ -72,7 +72,7 @@ def _spans(subject: "Subject", step: int, rows: str | None) -> tuple[Sequence["S
         if subject.is_rollouts:
             with subject.rollouts() as rollouts:
                 return of_rollouts(rollouts, step, only), False
-        with subject.feed() as feed:
+        with subject.seeking_feed() as feed:
             return of_feed(feed, step, only), feed._skipped.next_kept(step) != step
     except IndexError as error:
         raise ConfigError(str(error)) from None
@@ -113,7 +113,7 @@ def _find(subject: "Subject", record: str, limit: int, as_json: bool) -> None:
                 set(),
             )
     else:
-        with subject.feed() as feed:
+        with subject.seeking_feed() as feed:
             found = (search := Search(feed, file, int(line))).sightings(limit)
             why, skipped = search.why, {step for step, _ in found if feed._skipped.next_kept(step) != step}
     if as_json:

@@ -70,6 +70,14 @@ class Pool:
     def label(self) -> str:
         return f"source {self.names[0]!r}" if len(self.names) == 1 else "the sources"
 
+    @property
+    def sees_images(self) -> bool:
+        return self._encoders[0].vision is not None
+
+    def encodings(self) -> list[tuple[str, int]]:
+        """Each source's key, and its number of files."""
+        return [(encoder.key, len(files)) for encoder, files in zip(self._encoders, self._files, strict=True)]
+
     def key(self, chunk: Chunk) -> Key:
         encoding, path = self._encoders[chunk.source].key, chunk.file.path
         name = digest(encoding, self.chunks.version(chunk))

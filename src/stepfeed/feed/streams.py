@@ -37,7 +37,7 @@ class Streams:
         self._crew: Crew | None = None
         self._fetchers: dict[Pool, Fetcher] = {}
         self._loaders: dict[tuple[int, int], Loader] = {}
-        self._counts: dict[tuple[int, int, Place], tuple[int, Place, str]] = {}
+        self.counts: dict[tuple[int, int, Place], tuple[int, Place, str]] = {}
         self._expected: dict[tuple[int, Place], str] = {}
         self._amends = False
         self._encoded: list[None] = []  # appending is atomic, and `+= 1` is not
@@ -63,7 +63,10 @@ class Streams:
         """None stands for a source that an amendment removed."""
         if list(pools) != [stream and stream.pool for stream in self._streams]:
             self._streams = [self.stream(number, pool) if pool else None for number, pool in enumerate(pools)]
-            self._loaders, self._counts = {}, {}
+            self._loaders, self.counts = {}, {}
+
+    def numbered(self) -> list[tuple[int, Stream]]:
+        return [(number, stream) for number, stream in enumerate(self._streams) if stream is not None]
 
     def expect(self, positions: Positions, marks: Sequence[str], amend: bool) -> None:
         """Those of a loaded state. A mark can only be compared once its window is loaded."""
@@ -114,13 +117,13 @@ class Streams:
             rows, _, mark = self._count(number, seq_len, Place())  # every pass has the same rows
             return rows, order.after(place), mark
         key = number, seq_len, place
-        return self._counts.get(key) or self._remember(key, self._loader(number, seq_len).count(place))
+        return self.counts.get(key) or self._remember(key, self._loader(number, seq_len).count(place))
 
     def _remember(self, key: tuple[int, int, Place], counted: Counted) -> tuple[int, Place, str]:
         self.skipped.add(self[key[0]].pool, counted.bad)
-        if len(self._counts) >= _MOST_COUNTS:
-            self._counts = {}
-        return self._counts.setdefault(key, (counted.rows, counted.after, counted.mark))
+        if len(self.counts) >= _MOST_COUNTS:
+            self.counts = {}
+        return self.counts.setdefault(key, (counted.rows, counted.after, counted.mark))
 
     def _compare(self, number: int, place: Place, mark: str) -> None:
         if self._expected.get((number, place), mark) != mark:

@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 from functools import partial
 
 from stepfeed.errors import ConfigError, DataError, StateMismatchError, StepfeedWarning
+from stepfeed.feed.counts import save_counts
 from stepfeed.feed.feed import Feed
 from stepfeed.recipe import Recipe
 from stepfeed.report.advice import advise
@@ -71,6 +72,7 @@ def _check_feeds(
         findings.sampled, findings.seq_len = any(one.is_sample for one in streams), feed.seq_len
         findings.cache_bytes = round(sum(one.cache_bytes / one.share for one in streams if one.share))
         look_ahead(findings, feed, scans[0], passes[0])
+        save_counts(scans[0].streams)
         for one in streams[len(passes[0]) :]:
             findings.advice += [Advice("stop", f"In the validation data: {said}") for _, said in one.stops.values()]
         highest = max(source.highest_id for source in findings.sources)

@@ -105,7 +105,7 @@ def _steps(
         if subject.is_rollouts:
             show = partial(rows.of_rollouts, stack.enter_context(subject.rollouts()))
         else:
-            show = partial(rows.of_feed, stack.enter_context(subject.feed(on_bad_record="skip")))
+            show = partial(rows.of_feed, stack.enter_context(subject.seeking_feed(on_bad_record="skip")))
     except StepfeedError:  # the findings say why
         return
     for step, spike in sorted((numbers | {spike.step: spike for spike in found}).items()):

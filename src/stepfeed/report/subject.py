@@ -1,10 +1,13 @@
 """Opens what a recipe describes for looking at it: as one rank, with no teacher, and as its run amended it."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stepfeed.errors import ConfigError, StateMismatchError, printable, warn
+from stepfeed.feed.counts import load_counts, save_counts
 from stepfeed.feed.feed import Feed
 from stepfeed.recipe import Recipe
 from stepfeed.train.manifest import FEED_STATE, in_force
@@ -34,6 +37,14 @@ class Subject:
             except (ConfigError, StateMismatchError) as error:
                 warn(f"This shows the recipe as it is, not the run in {printable(str(self.run))}. {error}")
         return feed
+
+    @contextmanager
+    def seeking_feed(self, **overrides: Any) -> Iterator[Feed]:
+        """One that knows the windows which were counted before, and adds its own."""
+        with self.feed(**overrides) as feed:
+            load_counts(feed._streams)
+            yield feed
+            save_counts(feed._streams)
 
     def plain_feed(self, **overrides: Any) -> Feed:
         return Feed.from_recipe(self.recipe, **overrides | _ALONE, teacher=None)

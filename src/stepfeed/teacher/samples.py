@@ -10,6 +10,7 @@ from stepfeed.tensor_files import DTYPES
 
 _FP8 = DTYPES["F8_E4M3"]
 _LARGEST_FP8 = np.float32(448)
+_FROM_FP8 = np.arange(256, dtype=np.uint8).view(_FP8).astype(np.float32)  # faster than a cast
 
 
 def check_form(states: States, ids: Array, slots: int, hidden: int) -> None:
@@ -59,7 +60,10 @@ def is_finite(values: Array) -> bool:
 
 
 def _wide(states: States) -> Array:
-    values = states.values.astype(np.float32)
+    narrow = states.values
+    values: Array = (
+        _FROM_FP8.take(narrow.view(np.uint8), mode="wrap") if narrow.dtype == _FP8 else narrow.astype(np.float32)
+    )
     if states.scales is not None:
         values *= states.scales
     return values

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from stepfeed.batch.batch import Batch
 from stepfeed.errors import EngineError, StepfeedError, StepfeedWarning
+from stepfeed.feed.counts import save_counts
 from stepfeed.feed.feed import Feed
 from stepfeed.rollouts import Rollouts
 from stepfeed.sources.source import Source
@@ -84,7 +85,7 @@ class Loop:
                     before_empty = step
                     self._publish()
                     if step // settings.save_every > saved // settings.save_every:
-                        self.checkpoints.save(feed.state_dict(saved := step))
+                        self._save(saved := step)
                     if step // settings.val_every > validated // settings.val_every:
                         self._validate(validated := step)
                 if self._empty and not self._learned:
@@ -120,9 +121,14 @@ class Loop:
             with self.world.together():  # every rank takes part in its collectives, also after an error
                 self.feed.publish(self.learner.objective.model)
 
+    def _save(self, step: int) -> None:
+        self.checkpoints.save(self.feed.state_dict(step))
+        if isinstance(self.feed, Feed) and not self.world.rank:
+            save_counts(self.feed._streams)
+
     def _save_last(self, step: int, saved: int) -> None:
         if step > saved:
-            self.checkpoints.save(self.feed.state_dict(step))
+            self._save(step)
         self.checkpoints.wait()
 
     def _train(self, batch: Batch, began: float, waited: float) -> None:

@@ -6,6 +6,7 @@ import functools
 import re
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 from stepfeed.errors import BadRecord, DataError, brief
 from stepfeed.sources.decoding import Content
@@ -14,6 +15,7 @@ from stepfeed.sources.formats.reader import Piece, Reader, Reading
 from stepfeed.sources.records import MOST_BYTES, TOO_LARGE, Record
 
 _DELIMITERS = ",\t;|"
+_BACK_OFF = 64  # lines
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _HINT = re.compile(r'"?sep=(.)"?\s*')  # Excel's own first line
 _BARE_CR = re.compile(rb"\s*[^\r\n]+\r+[^\r\n]")  # how Excel's "Macintosh" formats end the header
@@ -107,6 +109,19 @@ class _Lines:
         self.number, self.size = self.number + 1, self.size + len(line)
         return line
 
+    def plain_rows(self, row: re.Pattern[bytes]) -> Iterator[tuple[int, list[str]]]:
+        """As many well-formed rows as the buffer starts with. The csv module would take them line by line."""
+        data, at = b"" if self._again else self._stream.peek(), 0
+        with suppress(UnicodeDecodeError):
+            while found := row.match(data, at):
+                cells = [cell.decode() for cell in found.groups()]
+                line, at = self.number, found.end()
+                self.number += data.count(b"\n", found.start(), at)
+                self.size += sum(map(len, cells)) + len(cells) + (data[at - 2 : at] == b"\r\n")
+                if any(map(str.strip, cells := [c[1:-1].replace('""', '"') if c[:1] == '"' else c for c in cells])):
+                    yield line, cells
+        self._stream.read(at)
+
     def unread(self, keep: int) -> None:
         while len(self.taken) > max(keep, 0):
             self._again.appendleft(line := self.taken.pop())
@@ -115,7 +130,14 @@ class _Lines:
 
 def _rows(lines: _Lines, delimiter: str, spaced: bool, width: int) -> Iterator[tuple[int, list[str] | BadRecord]]:
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    mark = re.escape(delimiter).encode()
+    plain, tried = re.compile(mark.join([rb'("(?:[^"]++|"")*+"|[^"\r\n%b]*+)' % mark] * width) + rb"\r?\n"), 0
     while True:
+        # A look at the buffer copies it, so a file of other rows gets few.
+        if lines.number >= tried and not spaced and delimiter in _DELIMITERS:
+            before = lines.number
+            yield from lines.plain_rows(plain)
+            tried = lines.number + _BACK_OFF * (lines.number == before)
         lines.taken.clear()
         line, fault = lines.number, None
         try:
