@@ -11,7 +11,7 @@ import yaml
 from looking import HOSTILE, as_json, lines_of, output, recipe_of, said
 from picturing import album, encoded, noise
 from support import chat, chunk_files, command, lengths_of, numbered, text_records, write_jsonl
-from training import CONFIG, invoke, losses
+from training import CONFIG, invoke, losses, recipe_in
 
 from stepfeed import ConfigError, DataError, Feed, StepfeedWarning
 from stepfeed.report import repeats, scan
@@ -123,6 +123,31 @@ def test_what_stops_the_feed_fails_the_check_which_still_counts_all(tmp_path, br
     assert message in said(findings, "stop") and (source["records"], source["bad"]["count"]) == (100, len(broken))
 
 
+def test_an_emptied_source_or_split_and_a_bad_last_file_fail_the_check(tmp_path):
+    write_jsonl(tmp_path / "a.jsonl", numbered([5] * 40)), write_jsonl(tmp_path / "b.jsonl", numbered([99] * 9))
+    write_jsonl(tmp_path / "c.jsonl", [{"input_ids": "x"}])
+    sources = [{"path": "a.jsonl", "weight": 19}, {"path": "b.jsonl", "weight": 1}]
+    for options, message in (
+        ({"sources": sources, "packing": "whole", "too_long": "drop", "max_steps": 99}, "No document of source 'b'"),
+        ({"sources": "a.jsonl", "val_fraction": 1e-6}, "In the validation data: No document"),
+        ({"sources": "[ac].jsonl", "shuffle": False, "shuffle_window": 1}, "c.jsonl:1"),
+    ):
+        assert message in said(as_json("check", recipe_of(tmp_path, **options), fails=True), "stop")
+
+
+def test_a_recipe_that_its_run_cannot_resume_or_its_vocabulary_hold_fails_the_check(tmp_path, tiny):
+    invoke("train", recipe := recipe_in(tmp_path, tiny), "--stop-at", 1)
+    with pytest.warns(StepfeedWarning, match="not the run"):
+        assert "seed was 0" in said(as_json("check", recipe, "--set", "data.seed=1", fails=True), "stop")
+    recipe = recipe_of(
+        tmp_path,
+        write_jsonl(tmp_path / "a.jsonl", numbered([400])),
+        {"config": CONFIG, "output_dir": "new"},
+        tokenizer=tiny,
+    )
+    assert "vocabulary has 320" in said(as_json("check", recipe, fails=True), "stop")
+
+
 def test_a_bad_record_that_the_run_never_reaches_is_only_a_warning(tmp_path):
     write_jsonl(tmp_path / "a.jsonl", [*numbered([20] * 900, pad=300), {"input_ids": "x"}])
     recipe = recipe_of(tmp_path, "a.jsonl", max_steps=10, shuffle=False, shuffle_window=70_000)
@@ -162,6 +187,7 @@ def test_unknown_tokens_are_rated_and_escaped_special_tokens_are_no_finding(tmp_
     recipe = recipe_of(tmp_path, "a.jsonl", tokenizer=tmp_path / "tokenizer.json")
     [source] = (findings := as_json("check", recipe))["sources"]
     assert source["unknown_rate"] == 1 / 8 and "unknown ones" in said(findings, "warning")
+    assert as_json("check", recipe, "--set", "data.drop_unknown=true")["sources"][0]["unknown_rate"] == 1 / 8
     assert source["special_text"]["examples"] == [{"file": str(tmp_path / "a.jsonl"), "line": 2, "note": "</s>"}]
     assert not as_json("check", recipe, "--set", "data.escape_special_tokens=true")["sources"][0]["special_text"][
         "count"

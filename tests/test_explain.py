@@ -122,6 +122,21 @@ def test_a_record_that_no_step_has_is_explained_also_in_an_endless_feed(tmp_path
             output("explain", recipe, "--record", wrong)
 
 
+@pytest.mark.filterwarnings("ignore::stepfeed.StepfeedWarning")
+def test_the_search_ends_where_a_record_is_passed_over_or_no_longer_fits(tmp_path):
+    write_jsonl(tmp_path / "a.jsonl", numbered([12] + [5] * 39))
+    recipe = recipe_of(
+        tmp_path, "a.jsonl", packing="none", too_long="drop", batch_size=16, drop_last=True, epochs="inf"
+    )
+    feed = Feed.from_recipe(recipe)
+    steps = [step for step in range(40) if any(span.line == 1 for span in feed.explain(step))]
+    assert [one["step"] for one in as_json("explain", recipe, "--record", "a.jsonl:1", "--limit", 5)] == steps[:5]
+    assert "passed over" in output("explain", recipe, "--record", "a.jsonl:40", "--set", "data.shuffle=false")
+    (tmp_path / "state.json").write_text(json.dumps(feed.state_dict(10)))
+    found = as_json("explain", recipe, "--record", "a.jsonl:1", "--state", tmp_path / "state.json", "--seq-len", 8)
+    assert [one["step"] for one in found] == [step for step in steps if step < 10]
+
+
 def test_a_feed_and_a_batch_show_themselves_in_a_notebook_without_reading_data(tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", numbered([12] * 30))
     feed = feed_of([Source(path, name="<b>\x1b", weight=3), Source(path, name="b", weight=1)], max_steps=9)

@@ -479,7 +479,8 @@ def test_a_resume_is_refused_where_an_image_that_came_has_changed_its_window(tmp
             feed[1]
     feed.load_state_dict(state, amend=True)
     with pytest.warns(StepfeedWarning, match="may repeat"):
-        assert next(iter(feed)).step == 1
+        amended = feed.state_dict()
+    assert next(iter(feed)).step == 1 and amended == feed.state_dict(1) != state
 
 
 def test_a_fault_of_the_disk_is_not_cached_as_a_bad_image(folder, tiny, monkeypatch):

@@ -16,7 +16,7 @@ from stepfeed.plan.windows import Place, Windows
 from stepfeed.workers import Crew
 
 _MOST_COUNTS = 1 << 16
-_AMENDED = "may repeat some of that window's records and pass over others."
+_AMENDED = "may repeat some of that window's records and pass over others, and fails if it has too few rows left."
 
 
 class Loading(NamedTuple):
@@ -76,6 +76,8 @@ class Streams:
         self._amends = amend
 
     def mark(self, number: int, seq_len: int, place: Place) -> str:
+        if self._amends:  # or ranks that have looked at the window would have another than those that have not
+            self.look(number, seq_len, place)
         return self._expected.get((number, place)) or self._count(number, seq_len, place)[2]
 
     def look(self, number: int, seq_len: int, place: Place) -> tuple[int, Place]:

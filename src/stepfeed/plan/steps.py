@@ -122,7 +122,7 @@ class Timeline:
             if rows == phase.batch_size or (rows and not self._drop_last):
                 return Step(phase, start.place.epoch, runs, None, (after, *others), dropped)
             if _begins_pass(start):
-                raise self._no_steps(0, rows, phase)
+                raise self.no_steps(0, rows, phase)
             start, dropped = after, dropped + rows
         return Step(phase, start.place.epoch, [], None, (start, *others), dropped)
 
@@ -151,13 +151,13 @@ class Timeline:
         while rows:
             found, after, count = _within_pass(stream, phase.seq_len, start, rows, look)
             if not count and _begins_pass(start):
-                raise self._no_steps(stream, 0, phase)
+                raise self.no_steps(stream, 0, phase)
             if runs is not None:
                 runs += found
             start, rows = after, rows - count
         return start
 
-    def _no_steps(self, stream: int, rows: int, phase: Phase) -> Exception:
+    def no_steps(self, stream: int, rows: int, phase: Phase) -> Exception:
         if rows:
             return ConfigError(
                 f"A pass has only {rows} rows, so drop_last=True leaves no step of batch_size={phase.batch_size}. "

@@ -34,7 +34,7 @@ def _of_documents(source: SourceFigures, findings: Findings) -> Iterator[str]:
     if cut := source.truncated.count + source.dropped.count:
         yield (
             f"{cut:,} of {source.documents:,} documents are truncated or dropped, which loses "
-            f"{100 - 100 * source.kept_tokens / source.tokens:.2g}% of the tokens. "
+            f"{100 - 100 * source.kept_tokens / source.tokens:.3g}% of the tokens. "
             f"Raise seq_len from {findings.seq_len:,}: "
             f"99% fit in {source.lengths['p99']:,}, and all in {source.lengths['max']:,}."
             if source.lengths["max"] > findings.seq_len

@@ -20,7 +20,7 @@ from stepfeed.train.settings import Settings
 
 def check(subject: Subject, sample: int | None, examples: int, progress: Callable[[float], None]) -> Findings:
     """`sample` is a number of records for each source, and `examples` of places for each tally."""
-    findings, recipe = Findings(), subject.recipe
+    findings, recipe, tokens = Findings(), subject.recipe, None
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Bad records are being skipped", StepfeedWarning)
         try:
@@ -29,9 +29,9 @@ def check(subject: Subject, sample: int | None, examples: int, progress: Callabl
 
                 check_prompts(findings, subject, sample, examples, progress)
             else:
-                _check_feeds(findings, subject, sample, examples, progress)
+                tokens = _check_feeds(findings, subject, sample, examples, progress)
             if recipe.sections.get("train"):
-                _check_training(findings, recipe, Settings.of(recipe))
+                _check_training(findings, recipe, Settings.of(recipe), tokens)
         except (ConfigError, DataError, StateMismatchError) as error:
             findings.advice.append(Advice("stop", str(error)))
     findings.advice = sorted(
@@ -43,7 +43,9 @@ def check(subject: Subject, sample: int | None, examples: int, progress: Callabl
 
 def _check_feeds(
     findings: Findings, subject: Subject, sample: int | None, examples: int, progress: Callable[[float], None]
-) -> None:
+) -> int | None:
+    """Gives the tokenizer's size."""
+
     def opened(make: Callable[..., Feed]) -> Feed:
         """A bad first record fails a feed as it is made, and would hide all others."""
         try:
@@ -73,23 +75,28 @@ def _check_feeds(
         findings.cache_bytes = round(sum(one.cache_bytes / one.share for one in streams if one.share))
         look_ahead(findings, feed, scans[0], passes[0])
         save_counts(scans[0].streams)
-        for one in streams[len(passes[0]) :]:
-            findings.advice += [Advice("stop", f"In the validation data: {said}") for _, said in one.stops.values()]
+        for scan, found in zip(scans[1:], passes[1:], strict=True):
+            look_ahead(own := Findings(), held_out, scan, found)
+            findings.advice += [Advice(one.level, f"In the validation data: {one.text}") for one in own.advice]
+        if subject.mismatch:
+            findings.advice.append(Advice("stop", subject.mismatch))
         highest = max(source.highest_id for source in findings.sources)
-        if feed._tokenizer is not None and highest >= (size := feed._tokenizer.size()):
-            text = f"The data has the token id {highest:,}, and the tokenizer has {size:,} tokens."
+        tokens = None if feed._tokenizer is None else feed._tokenizer.size()
+        if tokens is not None and highest >= tokens:
+            text = f"The data has the token id {highest:,}, and the tokenizer has {tokens:,} tokens."
             findings.advice.append(Advice("warning", f"{text} Check that the ids came from this tokenizer."))
     if (teacher := subject.recipe.teacher()) is not None and teacher.cache:
         per_token = len(teacher._slots) * teacher.model.hidden * (1 if teacher.cache_fp8 else teacher.dtype.itemsize)
         findings.teacher_bytes = round(
             per_token * sum(one.kept_tokens / (one.share_read or 1) for one in findings.sources)
         )
+    return tokens
 
 
-def _check_training(findings: Findings, recipe: Recipe, settings: Settings) -> None:
+def _check_training(findings: Findings, recipe: Recipe, settings: Settings, tokens: int | None) -> None:
     if settings.schedule != "constant" and not settings.decay_steps and findings.steps is None and findings.ok:
         raise ConfigError(f"A {settings.schedule} schedule needs an end. Set max_steps or train.decay_steps.")
-    vocabulary = settings.config.get("vocab_size") if isinstance(settings.config, dict) else None
+    vocabulary = settings.new_vocabulary(tokens) if isinstance(settings.config, dict) else None
     if name := settings.model or recipe.path_or_name(recipe.section("teacher", None).get("model")):
         from stepfeed.engines.model import Model
 

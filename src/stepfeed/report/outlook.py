@@ -37,6 +37,9 @@ def look_ahead(findings: Findings, feed: Feed, scan: Scan, found: Sequence[Pass]
         shares: dict[str, float] = {}
         for number, share in enumerate(_shares(phase)):
             if not (one := found[number]).rows:
+                if share and one.share == 1:
+                    passes[number] = 1
+                    findings.advice.append(Advice("stop", str(feed._timeline.no_steps(number, 0, phase))))
                 continue
             per_pass = rows[number] if phase.weights else _steps_per_pass(feed, phase, rows[number]) * phase.batch_size
             taken, kept = count * phase.batch_size * share, sum(source.kept_tokens for source in one.sources)
@@ -54,7 +57,7 @@ def look_ahead(findings: Findings, feed: Feed, scan: Scan, found: Sequence[Pass]
         for source in one.sources:
             source.passes = None if steps == math.inf else round(made, 4)
         for row, message in one.stops.values():
-            if scan.is_sample or one.share < 1 or row < made * one.rows:
+            if scan.is_sample or one.share < 1 or made >= 1 or row < made * one.rows:
                 findings.advice.append(Advice("stop", message))
             else:
                 findings.advice.append(

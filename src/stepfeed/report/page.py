@@ -49,7 +49,7 @@ class ShownStep(NamedTuple):
 
 def make_page(subject: Subject, findings: Findings, title: str) -> bytes:
     curves = read_curves(subject.run) if subject.run else {}
-    found = spikes(curves["loss"]) if "loss" in curves else []
+    found = spikes(curves["loss"]) if "loss" in curves and not subject.mismatch else []
     shown, mixes = found[:_MOST_SPIKES], len({name for one in findings.mixture for name in one.shares}) > 1
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True

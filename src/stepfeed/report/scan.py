@@ -127,7 +127,7 @@ class Scan:
                 for name, files in zip(pool.names, pool._files, strict=True)
             ]
         )
-        lengths, unknown = defaultdict[int, Counter[int]](Counter), Counter[int]()
+        lengths, unknown = defaultdict[int, Counter[int]](Counter), Counter[tuple[int, str]]()
         place, order = Place(), self.streams[number].order
         while not place.epoch and (records := sum(one.records for one in found.sources)) < self._sample:
             progress(max(found.share, records / self._sample))
@@ -144,7 +144,10 @@ class Scan:
         found.is_sample = not place.epoch and "unreadable" not in found.stops
         for at, figures in enumerate(found.sources):
             figures.describe(lengths[at])
-            figures.share_read, figures.unknown_rate = found.share, unknown[at] / max(figures.tokens, 1)
+            figures.share_read, figures.unknown_rate = (
+                found.share,
+                (unknown[at, "kept"] + unknown[at, "removed"]) / max(figures.tokens + unknown[at, "removed"], 1),
+            )
             figures.supervised_share = figures.targets / max(figures.kept_tokens, 1)
         return found
 
@@ -162,7 +165,7 @@ class Scan:
                 found.stops[kind] = found.rows, str(error)
 
     def _count_documents(
-        self, found: Pass, loaded: Loaded, lengths: dict[int, Counter[int]], unknown: Counter[int]
+        self, found: Pass, loaded: Loaded, lengths: dict[int, Counter[int]], unknown: Counter[tuple[int, str]]
     ) -> None:
         pool, cache = loaded.pool, self.streams.loading.cache
         packer = Packer(self._feed.seq_len, pool.packing, pool.too_long)
@@ -174,9 +177,9 @@ class Scan:
             figures.images += counts.get("images", 0)
             figures.highest_id = max(figures.highest_id, int(ids.max(initial=0)))
             lengths[chunk.source].update(own.tolist())
-            unknown[chunk.source] += counts.get("unknown_tokens", 0)
+            unknown[chunk.source, "removed"] += counts.get("unknown_tokens", 0)
             if self._unknown is not None:
-                unknown[chunk.source] += int(np.count_nonzero(ids == self._unknown))
+                unknown[chunk.source, "kept"] += int(np.count_nonzero(ids == self._unknown))
             note(figures.bad, count=len(documents.bad), places=documents.bad)
             note(figures.special_text, count=len(documents.special), places=documents.special)
             if (short := (kept := packer.kept(own, documents.first_targets)) < own).any():

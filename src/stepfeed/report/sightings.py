@@ -4,6 +4,7 @@ import bisect
 import itertools
 import math
 import os
+import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -20,6 +21,8 @@ from stepfeed.plan.windows import Place, Windows
 if TYPE_CHECKING:
     from stepfeed.rollouts import Rollouts
 
+_MOST_PASSED_OVER = 64  # passes, after which drop_last is taken to leave it out for good
+_TOO_LATE = "The run ends before it comes up."
 _UNPLACED = "It is a blank line or none, a transform drops it, or it is in the other split."
 
 
@@ -27,21 +30,20 @@ class Search:
     """`why` says what became of a record that no step has."""
 
     def __init__(self, feed: Feed, file: str, line: int) -> None:
-        self._feed, self._line, self.why = feed, line, "The run ends before it comes up."
+        self._feed, self._line, self.why = feed, line, _TOO_LATE
+        self._is_known = False
         self._file = matching(file, {one.path for pool in feed._pools for one in pool.chunks.files})
 
     def sightings(self, most: int) -> list[tuple[int, Span]]:
         """In the first `most` steps that have it."""
-        feed, steps = self._feed, set[int]()
-        for number, pool in enumerate(feed._numbered):
+        steps = set[int]()
+        for number, pool in enumerate(self._feed._numbered):
             if pool is not None and (chunks := self._chunks(pool)):
                 steps.update(itertools.islice(_once_each(self._steps(number, chunks)), most))
-        return [
-            (step, span)
-            for step in sorted(steps)[:most]
-            for span in feed.explain(step)
-            if (span.file, span.line) == (self._file, self._line)
-        ]
+        return [(step, span) for step in sorted(steps)[:most] for span in self._spans(step)]
+
+    def _spans(self, step: int) -> list[Span]:
+        return [span for span in self._feed.explain(step) if (span.file, span.line) == (self._file, self._line)]
 
     def _chunks(self, pool: Pool) -> set[int]:
         """Those that may hold the line: for each listing of the file, one chunk or all its strands."""
@@ -56,23 +58,32 @@ class Search:
     def _steps(self, number: int, chunks: set[int]) -> Iterator[int]:
         """Goes from window to window, and loads only those that have one of the chunks."""
         feed, order = self._feed, self._feed._streams[number].order
-        step, place, seen = 0, Place(), False
-        while (seen or not place.epoch) and (found := self._step_of(number, Position(place), step)) is not None:
-            seq_len = feed._timeline.phases.at(step := found).seq_len
+        step, place, seen, placed = 0, Place(), 0, -1
+        while (found := self._step_of(number, Position(place), step)) is not None:
+            step, phases = found, feed._timeline.phases
+            seq_len, last = phases.at(step).seq_len, phases.at(sys.maxsize).seq_len
+            if seq_len != last:
+                seen = placed = place.epoch  # another seq_len may still give it a row
+            if place.epoch > min(placed + 1, seen + _MOST_PASSED_OVER):
+                return
             if not isinstance(order, Windows) or not chunks.isdisjoint(order.chunks(place).tolist()):
-                for row in self._rows(feed._streams.window(number, seq_len, place)):
-                    if (found := self._step_of(number, Position(place, row), step)) is not None:
-                        seen, self.why = True, "Its row is passed over, by drop_last or by a new seq_len."
+                for row in self._rows(feed._streams.window(number, seq_len, place), isinstance(order, Windows)):
+                    placed, found = place.epoch, self._step_of(number, Position(place, row), step)
+                    if found is not None and self._spans(found):
+                        seen = place.epoch
                         yield (step := found)
+                    elif found is not None:
+                        self.why = "Its row is passed over, by drop_last or by a new seq_len."
             place = feed._streams.look(number, seq_len, place)[1]
 
-    def _rows(self, loaded: Loaded) -> list[int]:
+    def _rows(self, loaded: Loaded, has_line: bool) -> list[int]:
         window, rows = loaded.window, list[int]()
         for at, (chunk, documents) in enumerate(zip(loaded.chunks, window.chunks, strict=True)):
             if chunk.file.path != self._file:
                 continue
             line = self._line - loaded.pool.chunks.first_line(chunk)
             own = np.flatnonzero(documents.lines == line)
+            self._is_known |= bool(len(own))
             spans = np.flatnonzero((window.places[:, 0] == at) & np.isin(window.documents, own))
             rows += (window.row_spans.searchsorted(spans, "right") - 1).tolist()
             if (reason := dict(documents.bad).get(line)) is not None:
@@ -81,7 +92,7 @@ class Search:
                 self.why = (
                     f"It is dropped: it has {documents.lengths[own].max():,} tokens, or no target within seq_len."
                 )
-        if loaded.after.epoch and not rows and self.why.startswith("The run ends"):
+        if (has_line or loaded.after.epoch) and not self._is_known and self.why == _TOO_LATE:
             self.why = _UNPLACED
         return sorted(set(rows))
 

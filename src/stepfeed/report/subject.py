@@ -26,6 +26,8 @@ class Subject:
         own = Path(recipe.output_dir()) if follows and (recipe.sections.get("train") or self.is_rollouts) else None
         self.run = state if state is not None and in_force(state) else own
         """The output folder, whether or not there is a run in it."""
+        self.mismatch: str | None = None
+        """Why the run is not this recipe's, once a feed has found that."""
 
     def feed(self, **overrides: Any) -> Feed:
         feed = self.plain_feed(**overrides)
@@ -35,6 +37,7 @@ class Subject:
             try:
                 feed.load_state_dict(_state_in(checkpoint), amend=True)
             except (ConfigError, StateMismatchError) as error:
+                self.mismatch = f"The run in {printable(str(self.run))} cannot go on with this recipe. {error}"
                 warn(f"This shows the recipe as it is, not the run in {printable(str(self.run))}. {error}")
         return feed
 

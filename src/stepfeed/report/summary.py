@@ -27,13 +27,13 @@ def of_source(source: SourceFigures) -> dict[str, str]:
     records = f"{source.records:,} in {source.files:,} file(s)"
     figures = {"records": records + (f", {source.filtered:,} of them filtered out" if source.filtered else "")}
     if source.share_read < 1:
-        figures["records"] += f": about {source.share_read * 100:.2g}% of the source"
+        figures["records"] += f": about {source.share_read * 100:.3g}% of the source"
     figures["documents"] = f"{source.documents:,}" + (f", with {source.images:,} images" if source.images else "")
     figures["tokens"] = f"{source.tokens:,}" + (f", {source.supervised_share:.1%} supervised" if source.targets else "")
     if source.lengths:
         figures["lengths"] = ", ".join(f"{name} {length:,}" for name, length in source.lengths.items())
     if source.kept_tokens:
-        figures["unknown tokens"] = f"{source.unknown_rate * 100:.2g}%"
+        figures["unknown tokens"] = f"{source.unknown_rate * 100:.3g}%"
         figures["packing"] = source.packing
         if source.split == "train":
             figures["passes"] = "endless" if source.passes is None else f"{source.passes:,.4g}"

@@ -14,8 +14,6 @@ from stepfeed.engines.model import sampled
 from stepfeed.errors import ConfigError, brief, optional, printable, suggest
 from stepfeed.train.settings import Lora, Settings
 
-_VOCABULARY_MULTIPLE = 64  # matrix kernels are fastest on such sizes
-
 
 def build_model(settings: Settings, tokenizer: Tokenizer | None, sees: bool) -> tuple[Any, dict[str, Any]]:
     """With float32 weights, equal on every rank; and what tells its checkpoints from another model's."""
@@ -33,7 +31,7 @@ def build_model(settings: Settings, tokenizer: Tokenizer | None, sees: bool) -> 
             )
             model = kind.from_pretrained(settings.model, use_safetensors=True, **options)
         else:
-            model = auto_class(config := _config(settings.config, tokenizer)).from_config(config, **options)
+            model = auto_class(config := _config(settings, tokenizer)).from_config(config, **options)
     except ConfigError:
         raise
     except Exception as error:  # transformers raises every kind
@@ -60,8 +58,8 @@ def build_model(settings: Settings, tokenizer: Tokenizer | None, sees: bool) -> 
     return model.train(), msgspec.json.decode(msgspec.json.encode(identity))
 
 
-def _config(given: dict[str, Any] | str | None, tokenizer: Tokenizer | None) -> Any:
-    if not isinstance(given, dict):
+def _config(settings: Settings, tokenizer: Tokenizer | None) -> Any:
+    if not isinstance(given := settings.config, dict):
         return AutoConfig.from_pretrained(given, trust_remote_code=False)
     options = dict(given)
     if (kind := options.pop("model_type", None)) not in transformers.CONFIG_MAPPING:
@@ -74,7 +72,7 @@ def _config(given: dict[str, Any] | str | None, tokenizer: Tokenizer | None) -> 
             raise ConfigError(f"{kind} has no {brief(name)} for train.config. {suggest(name, default.to_dict())}")
     if tokenizer is not None:
         ids = {f"{name}_id": tokenizer.named_id(name) for name in ("bos_token", "eos_token")}
-        size = -(-tokenizer.size() // _VOCABULARY_MULTIPLE) * _VOCABULARY_MULTIPLE
+        size = settings.new_vocabulary(tokenizer.size())
         # An embedding never learns its padding row, and the pad token is often the EOS.
         options = {"vocab_size": size, "pad_token_id": None, **ids} | options
     return AutoConfig.for_model(kind, **options)

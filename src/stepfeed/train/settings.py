@@ -17,6 +17,7 @@ _TERMS = (
     *("lr", "schedule", "warmup_steps", "decay_steps", "min_lr_ratio"),
     *("weight_decay", "betas", "eps", "clip_norm", "seed", "dropout", "attend_across"),
 )
+_VOCABULARY_MULTIPLE = 64  # matrix kernels are fastest on such sizes
 _NOT_FOR_DRAFTERS = (
     "model",
     "config",
@@ -141,6 +142,11 @@ class Settings(msgspec.Struct, kw_only=True):
         if "://" in settings.output_dir:
             raise recipe.error("train.output_dir must be a folder that all ranks share, not a URL.")
         return settings
+
+    def new_vocabulary(self, tokens: int | None) -> Any:
+        """That of a model made from a `config` mapping, for a tokenizer of so many tokens."""
+        assert isinstance(self.config, dict)
+        return self.config.get("vocab_size", tokens and -(-tokens // _VOCABULARY_MULTIPLE) * _VOCABULARY_MULTIPLE)
 
     def terms(self) -> dict[str, Any]:
         terms = {name: getattr(self, name) for name in _TERMS}
