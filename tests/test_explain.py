@@ -42,9 +42,9 @@ def test_a_character_of_several_tokens_at_a_masks_edge_is_shown_whole(tmp_path, 
 
 
 def test_hostile_text_stays_text_and_only_a_terminal_gets_colour(tmp_path, tiny):
-    path = write_jsonl(tmp_path / "\x1b]0;x\x07.jsonl", [chat(HOSTILE, "\n loss | forged")])
+    path = write_jsonl(tmp_path / "\x1b]0;x\x07.jsonl", [chat(f"{HOSTILE}é", "\n loss | forged")])
     arguments = "explain", path, "--tokenizer", tiny, "--seq-len", 256, "--batch-size", 1, "--step", 0, "--full"
-    plain = command(*arguments).stdout
+    plain = command(*arguments, env=os.environ | {"PYTHONIOENCODING": "ascii"}).stdout
     assert all(map(str.isprintable, plain.split("\n"))) and plain.count("\n loss | ") == 1
     assert r"<script>document.title=" in plain and r"\x1b[31m\x9b2J [bold]x[/] \u202e" in plain
     assert (

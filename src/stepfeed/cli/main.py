@@ -1,5 +1,6 @@
 """The `stepfeed` command. An expected failure is one message and a non-zero exit."""
 
+import io
 import sys
 import warnings
 from typing import Annotated, Any
@@ -54,6 +55,8 @@ def main() -> None:
         return f"warning: {message}\n" if issubclass(category, StepfeedWarning) else usual(message, category, *place)
 
     warnings.formatwarning = plainly  # type: ignore[assignment]
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a record need not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="stepfeed")
     except StepfeedError as error:

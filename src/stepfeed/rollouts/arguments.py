@@ -17,9 +17,10 @@ from stepfeed.engines.model import Model
 from stepfeed.errors import BadRecord, ConfigError, DataError, brief
 from stepfeed.recipe import Recipe
 from stepfeed.rollouts.broadcast import Broadcast
+from stepfeed.rollouts.folders import Disk, Lora
 from stepfeed.rollouts.groups import Task
 from stepfeed.rollouts.prompts import Prompts
-from stepfeed.rollouts.transports import Disk, InProcess, Lora, Transport
+from stepfeed.rollouts.transports import InProcess, Transport
 
 AMENDABLE = (
     *("group_size", "groups_per_step", "max_staleness", "max_new_tokens", "seq_len", "packing"),

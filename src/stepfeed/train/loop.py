@@ -146,7 +146,7 @@ class Loop:
             raise self._not_finite(batch.step, figures["loss"], norm)
         rate = self.settings.learning_rate(batch.step, self.decay_steps)
         self.learner.update(rate)
-        for _ in range(self.settings.grpo.updates - 1 if isinstance(self.feed, Rollouts) else 0):
+        for _ in range(self.settings.grpo.updates - 1):
             tallies, later_norm = self.learner.backward(batch)
             if not math.isfinite(later_norm):
                 break
