@@ -8,10 +8,11 @@ import re
 from pathlib import Path
 from unittest import mock
 
-from support import chat, documents
+from support import ROOT, chat, documents
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 STOCK = {path.stem: path.read_text() for path in sorted(FOLDER.glob("*.jinja")) if "training" not in path.stem}
+STOCK["chatml"] = (ROOT / "src" / "stepfeed" / "encode" / "chat" / "chatml.jinja").read_text()
 _CLOCK = mock.Mock(now=lambda: datetime.datetime(2025, 1, 1))
 
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A"}}, "required": ["key"]}

@@ -2,7 +2,7 @@ import copy
 import json
 
 import pytest
-from support import GPT2, SMOL, chat, documents, feed_of, targets
+from support import CHATML, GPT2, SMOL, chat, documents, feed_of, targets
 from templates import CONVERSATIONS, STOCK, TOOLS
 from transformers import AutoTokenizer
 
@@ -172,6 +172,21 @@ def test_the_date_is_constant_and_arguments_reach_the_template(bytewise, tmp_pat
     assert "01 Jan 2025" in text("llama3_2")
     assert "04 Mar 2027" in text("llama3_2", date="2027-03-04")
     assert "Reasoning: high" in text("gptoss", reasoning_effort="high")
+
+
+def test_a_template_may_be_another_models_or_our_own_for_tools(bytewise, smol, pretrained):
+    record = CONVERSATIONS["plain"]
+    for name, template in ((SMOL, smol.chat_template), (pretrained, CHATML)):
+        assert documents([record], tokenizer=bytewise, chat_template=name) == documents(
+            [record], tokenizer=bytewise, chat_template=template
+        )
+    [document] = documents([CONVERSATIONS["tools"]], tokenizer=smol, chat_template="chatml")
+    assert (
+        targets(document, smol)[0]
+        == '<tool_call>{"name": "look_up", "arguments": {"key": "OWN0"}}</tool_call><|im_end|>'
+    )
+    with pytest.raises(ConfigError, match="has no chat template"):
+        documents([record], tokenizer=bytewise, chat_template=GPT2)
 
 
 def test_a_template_runs_in_the_sandbox(tiny):

@@ -10,7 +10,8 @@ import pytest
 import yaml
 from looking import HOSTILE, as_json, lines_of, output, recipe_of, said
 from picturing import album, encoded, noise
-from support import chat, chunk_files, command, lengths_of, numbered, text_records, write_jsonl
+from support import SMOL, chat, chunk_files, command, lengths_of, numbered, text_records, write_jsonl
+from templates import CONVERSATIONS
 from training import CONFIG, invoke, losses, recipe_in
 
 from stepfeed import ConfigError, DataError, Feed, StepfeedWarning
@@ -57,6 +58,8 @@ def test_counts_and_places_equal_a_naive_loop_and_the_cache_is_left_warm(tmp_pat
     assert (findings["steps"], findings["steps_are_exact"], stats["encoded_chunks"]) == (steps, True, 0)
     assert findings["fill"] == pytest.approx(stats["fill"])
     assert source["supervised_share"] == pytest.approx(stats["loss_tokens"] / stats["tokens"])
+    whole = trained(recipe_of(tmp_path, f"a.{suffix}", tokenizer=tiny, seq_len=999, on_bad_record="skip"))[1]
+    assert source["lost_targets"] == whole["loss_tokens"] - stats["loss_tokens"]
     assert findings["ok"] and "Raise seq_len from 56" in said(findings, "warning")
 
 
@@ -148,6 +151,14 @@ def test_a_recipe_that_its_run_cannot_resume_or_its_vocabulary_hold_fails_the_ch
     assert "vocabulary has 320" in said(as_json("check", recipe, fails=True), "stop")
 
 
+def test_another_models_tokenizer_and_a_needed_amendment_are_warned_of(tmp_path, tiny, pretrained):
+    invoke("train", recipe := recipe_in(tmp_path, tiny, config=None, model=str(pretrained)), "--stop-at", 1)
+    assert not said(as_json("check", recipe), "warning")
+    assert "--amend" in said(as_json("check", recipe, "--set", "data.batch_size=2"), "warning")
+    other = "--set", f"data.tokenizer={SMOL}", "--set", "train.output_dir=other"
+    assert "mean other text" in said(as_json("check", recipe, *other, fails=True), "warning")
+
+
 def test_a_bad_record_that_the_run_never_reaches_is_only_a_warning(tmp_path):
     write_jsonl(tmp_path / "a.jsonl", [*numbered([20] * 900, pad=300), {"input_ids": "x"}])
     recipe = recipe_of(tmp_path, "a.jsonl", max_steps=10, shuffle=False, shuffle_window=70_000)
@@ -234,7 +245,7 @@ def test_the_command_exits_with_1_and_shows_hostile_text_as_text(tmp_path, tiny)
     assert r"\x1b[2J[red]\udcff.jsonl:10" in done.stdout and all(map(str.isprintable, done.stdout.split("\n")))
 
 
-@pytest.mark.parametrize("kind", ["chats", "other fields", "images"])
+@pytest.mark.parametrize("kind", ["chats", "tools", "other fields", "images"])
 def test_init_writes_a_recipe_that_trains(tmp_path, pretrained, vlm, monkeypatch, kind):
     monkeypatch.chdir(tmp_path), (tmp_path / "recipes").mkdir()
     if kind == "images":
@@ -242,6 +253,7 @@ def test_init_writes_a_recipe_that_trains(tmp_path, pretrained, vlm, monkeypatch
     else:
         texts = [record["text"] for record in text_records(300)]
         records = [chat(text, "A") if kind == "chats" else {"id": "1", "body: #": text} for text in texts]
+        records = [CONVERSATIONS["tools"]] * 9 if kind == "tools" else records
         write_jsonl(tmp_path / (path := "a: #\n.jsonl"), [*records, {}])
     output("init", path, "--model", vlm if kind == "images" else pretrained, "-o", recipe := "recipes/new.yaml")
     data, findings = yaml.safe_load((tmp_path / recipe).read_text())["data"], as_json("check", recipe)

@@ -114,7 +114,7 @@ def test_a_record_that_no_step_has_is_explained_also_in_an_endless_feed(tmp_path
     write_jsonl(tmp_path / "a.jsonl", [*records, {"input_ids": "x"}])
     recipe = recipe_of(tmp_path, "a.jsonl", packing="whole", too_long="drop", on_bad_record="skip", epochs="inf")
     with pytest.warns(StepfeedWarning):
-        for line, why in {41: "it has 99 tokens", 42: "a bad record", 43: "a blank line or none"}.items():
+        for line, why in {41: "it has 99 tokens", 42: "a bad record", 43: "no record at that line."}.items():
             assert why in output("explain", recipe, "--record", f"a.jsonl:{line}")
         assert len(as_json("explain", recipe, "--record", "a.jsonl:1", "--limit", 7)) == 7
     for wrong, message in {"b.jsonl:1": "No file", "a.jsonl": "such as", "a.jsonl:0": "from 1"}.items():

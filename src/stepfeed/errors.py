@@ -74,5 +74,8 @@ def brief(value: object, limit: int = 80) -> str:
 
 def suggest(name: object, known: Collection[str]) -> str:
     """The second half of a message about an unknown name."""
-    nearest = difflib.get_close_matches(str(name), known, n=1)
+    initials = "".join(word[:1] for word in str(name).split("_"))
+    nearest = (
+        [initials] if len(initials) > 1 and initials in known else difflib.get_close_matches(str(name), known, n=1)
+    )
     return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from {', '.join(map(repr, known))}."

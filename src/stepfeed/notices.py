@@ -18,4 +18,4 @@ class Notices:
 
     def say(self) -> None:
         while self._unsaid:
-            warn(f"{self._unsaid.pop(0)} stats() counts on, without more warnings.")
+            warn(f"{self._unsaid.pop(0)} More of these are only counted.")

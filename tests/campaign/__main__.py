@@ -1,6 +1,8 @@
 """The seed fixes each trial's subject, fault and delay. Where in the job that lands is up to the machine."""
 
 import argparse
+import gc
+import importlib
 import itertools
 import os
 import random
@@ -16,17 +18,16 @@ os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "HF_HU
 from conftest import save_tiny_model, save_tiny_tokenizer
 from transformers import AutoTokenizer, LlamaForCausalLM  # noqa: F401
 
-import stepfeed.prepare.run
-import stepfeed.train.run  # noqa: F401  Imported once, before the forks.
-from campaign.lives import Life, require
-from campaign.subjects import SUBJECTS
-from campaign.trials import Trial
+# Imported once, before the forks.
+for module in ("torch._dynamo", "stepfeed.prepare.run", "stepfeed.train.run", "stepfeed.teacher.attach"):
+    importlib.import_module(module)
 
 
 def campaign(options, folder):
     def make_model(inside):
         save_tiny_model(folder / "model", AutoTokenizer.from_pretrained(save_tiny_tokenizer(folder / "model")))
 
+    gc.freeze()  # or each life would copy and walk all of torch's objects
     require(Life(make_model).wait() == "finished", "no model")
     pairs = [(name, fault) for name in options.subjects for fault in SUBJECTS[name].faults]
     random.Random(options.seed).shuffle(pairs)
@@ -50,6 +51,8 @@ def campaign(options, folder):
                 )
             shutil.rmtree(place, ignore_errors=True)
         results[name, fault, verdict] += 1
+        if number % 50 == 49:
+            print(f"{number + 1} of {options.faults}", file=sys.stderr)
     return results
 
 

@@ -1,6 +1,7 @@
 """What faults are done to. Each has a job that goes on from its saved state, and says whether the result is right."""
 
 import gzip
+import itertools
 import os
 import signal
 import time
@@ -84,7 +85,7 @@ class Feeding:
                 take(batch)
                 if batch.step % 4 == 0:
                     inside.tell("state", feed.state_dict())
-                inside.between_steps(lambda: [take(one) for _, one in zip(range(9), batches, strict=False)])
+                inside.between_steps(lambda: ([*map(take, itertools.islice(batches, 9))], feed.close()))
 
     describe = staticmethod(fingerprint)
 

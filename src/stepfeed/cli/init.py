@@ -15,6 +15,7 @@ from stepfeed.errors import ConfigError, StepfeedWarning, printable
 def init(
     data: Annotated[str, typer.Argument(metavar="DATA", help="A data file, folder, glob or URL.")],
     model: Annotated[str, typer.Option(help="The Hub name or the folder of the model to fine-tune.")],
+    chat_template: Annotated[str | None, typer.Option(help="A file, another model, or chatml.")] = None,
     output: Output = Path("recipe.yaml"),
 ) -> None:
     """Write a short recipe that fits the data.
@@ -29,7 +30,7 @@ def init(
     check_place(output)
     with progress_bar("reading") as show, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Bad records are being skipped", StepfeedWarning)
-        text = starter(data, model, output, show)
+        text = starter(data, model, chat_template, output, show)
     write_output(output, text.encode())
     for line in text.splitlines():
         say(line)

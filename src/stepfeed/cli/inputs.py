@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from stepfeed.recipe import Recipe
     from stepfeed.report.subject import Subject
 
-RecipePath: TypeAlias = Annotated[Path, typer.Argument(metavar="RECIPE", help="A YAML recipe.")]
+RecipePath: TypeAlias = Annotated[
+    Path, typer.Argument(metavar="RECIPE", help="A YAML recipe, or the folder of its run.")
+]
 Target: TypeAlias = Annotated[
     str,
     typer.Argument(

@@ -48,4 +48,4 @@ def report(
         write_output(
             output, page := make_page(subject, findings, "/".join(Path(target.partition("?")[0]).parts[-2:]) or target)
         )
-    say(f"Wrote {output}, {len(page) / 1e6:.1f} MB." + " It shows what would stop training." * (not findings.ok))
+    say(f"Wrote {output}, {len(page) / 1e3:,.0f} kB." + " It shows what would stop training." * (not findings.ok))

@@ -81,9 +81,10 @@ def acceptance(
 def _checked(path: Path, overrides: list[str] | None) -> "Recipe":
     """A mistyped key fails before the seconds that torch and transformers take to import."""
     from stepfeed.recipe import Recipe
+    from stepfeed.train import provenance
     from stepfeed.train.settings import Settings
 
-    recipe = Recipe.load(path, overrides or ())
+    recipe = (provenance.read if provenance.is_run(path) else Recipe.load)(path, overrides or ())
     Settings.of(recipe)
     for module in ("torch", "transformers"):
         optional(module, "Training", "train")

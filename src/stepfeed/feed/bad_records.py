@@ -92,5 +92,5 @@ class Skipped:
 def _warn(chunk: Chunk, reason: str) -> None:
     warn(
         f"Bad records are being skipped, the first in {printable(chunk.file.path)}: {reason} "
-        "bad_records() lists them all, without further warnings."
+        "More are only counted. `stepfeed check` and bad_records() list them."
     )

@@ -151,6 +151,9 @@ class Pool:
                         if (masked := self._encoders[number].has_mask(line, record, chunk.file)) is not None:
                             return masked
                         filtered = True
+                    except ConfigError as error:
+                        place = f"{printable(chunk.file.path)}:{self.chunks.first_line(chunk) + line}"
+                        raise ConfigError(f"In source {self.names[number]!r}, at {place}: {error}") from error
                     except BadRecord as error:
                         if not self._defaults.skips_bad_records:
                             raise self.chunks.error(chunk, line, f"{error.reason} {TO_SKIP}") from None

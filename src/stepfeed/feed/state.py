@@ -79,8 +79,8 @@ def parse_state(saved: object) -> State:
     try:
         state = msgspec.convert(saved, State)
         if not _is_whole(state):
-            raise msgspec.ValidationError("its parts do not fit together")
-    except msgspec.ValidationError as error:
+            raise ValueError("its parts do not fit together")
+    except ValueError as error:
         raise StateMismatchError(f"This is not a feed's state ({error}). Pass what state_dict() returned.") from None
     return state
 

@@ -28,7 +28,7 @@ _KINDS = (
 )
 _WARNINGS = {
     "truncated": 'document(s) of {} are longer than seq_len and were truncated. Raise seq_len, or set too_long="drop"',
-    "dropped": "document(s) of {} were dropped: too long, with images or no target within seq_len. Raise seq_len",
+    "dropped": "document(s) of {} were dropped: they do not fit in seq_len, or have no target within it. Raise seq_len",
     "dropped_reasoning": "turn(s) of {} lose their reasoning, as split_turns=False keeps what the template renders",
 }
 
@@ -47,9 +47,7 @@ class Stats:
         for (source, kind), count in loaded.counts.items():
             if kind in _WARNINGS and kind not in self._warned:
                 self._warned.add(kind)
-                warn(
-                    f"{count} {_WARNINGS[kind].format(f'source {source!r}')}. stats() counts on, without more warnings."
-                )
+                warn(f"{count} {_WARNINGS[kind].format(f'source {source!r}')}. More of these are only counted.")
 
     def add_rows(self, loaded: Loaded, run: Run) -> None:
         known, start, stop = self._open.get(run.stream, (loaded, run.start, run.start))

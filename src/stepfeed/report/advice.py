@@ -16,8 +16,11 @@ def advise(findings: Findings, of_prompts: bool) -> Iterator[Advice]:
             yield Advice("warning", f"{source.label}: {text}")
         if source.split == "train" and source.passes is not None and source.passes < 1:
             yield Advice("note", f"{source.label}: the run sees {source.passes:.1%} of it.")
-    if findings.steps is not None and 0 < findings.steps < _FEW_STEPS:
-        yield Advice("warning", f"The run is only {findings.steps} step(s). Lower batch_size, or raise epochs.")
+    is_whole = bool(findings.mixture) and all((source.passes or 1) >= 1 for source in findings.sources)
+    if is_whole and findings.steps is not None and 0 < findings.steps < _FEW_STEPS:
+        yield Advice(
+            "note", f"The run is only {findings.steps} step(s). For more, make steps smaller or the run longer."
+        )
     elif findings.fill is not None and findings.fill < _LOW_FILL:
         unpacked = any(source.packing == "none" for source in findings.sources)
         remedy = "Set packing to whole, or set pad_to_multiple_of" if unpacked else "Try another seq_len or batch_size"
@@ -34,7 +37,7 @@ def _of_documents(source: SourceFigures, findings: Findings) -> Iterator[str]:
     if cut := source.truncated.count + source.dropped.count:
         yield (
             f"{cut:,} of {source.documents:,} documents are truncated or dropped, which loses "
-            f"{100 - 100 * source.kept_tokens / source.tokens:.3g}% of the tokens. "
+            f"{100 * source.lost_targets / max(source.targets + source.lost_targets, 1):.3g}% of the targets. "
             f"Raise seq_len from {findings.seq_len:,}: "
             f"99% fit in {source.lengths['p99']:,}, and all in {source.lengths['max']:,}."
             if source.lengths["max"] > findings.seq_len
@@ -47,7 +50,7 @@ def _of_documents(source: SourceFigures, findings: Findings) -> Iterator[str]:
         )
     if source.unknown_rate > _MANY_UNKNOWN:
         yield f"{source.unknown_rate:.2%} of the tokens are unknown ones. Check that the tokenizer suits the text."
-    if source.kept_tokens and source.supervised_share < _LOW_SUPERVISED:
+    if source.kept_tokens and not source.images and source.supervised_share < _LOW_SUPERVISED:
         yield f"only {source.supervised_share:.1%} of the tokens are trained on. See the masks with `stepfeed explain`."
     if source.passes and source.passes > _MANY_PASSES:
         yield f"the run repeats it {source.passes:,.1f} times. If that is not meant, lower its weight or the steps."

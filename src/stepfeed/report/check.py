@@ -16,6 +16,7 @@ from stepfeed.report.repeats import Hashes
 from stepfeed.report.scan import Pass, Scan, Tallier
 from stepfeed.report.subject import Subject
 from stepfeed.train.settings import Settings
+from stepfeed.train.tokenizers import other_tokenizer
 
 
 def check(subject: Subject, sample: int | None, examples: int, progress: Callable[[float], None]) -> Findings:
@@ -78,6 +79,9 @@ def _check_feeds(
         for scan, found in zip(scans[1:], passes[1:], strict=True):
             look_ahead(own := Findings(), held_out, scan, found)
             findings.advice += [Advice(one.level, f"In the validation data: {one.text}") for one in own.advice]
+        model = subject.recipe.path_or_name(subject.recipe.section("train", None).get("model"))
+        warned = (other_tokenizer(model if isinstance(model, str) else None, feed), subject.amendment)
+        findings.advice += [Advice("warning", text) for text in warned if text]
         if subject.mismatch:
             findings.advice.append(Advice("stop", subject.mismatch))
         highest = max(source.highest_id for source in findings.sources)

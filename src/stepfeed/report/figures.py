@@ -53,6 +53,8 @@ class SourceFigures:
     kept_tokens: int = 0
     """Those that get a place in a row."""
     targets: int = 0
+    lost_targets: int = 0
+    """To truncation and dropping."""
     supervised_share: float = 0.0
     unknown_rate: float = 0.0
     highest_id: int = 0

@@ -62,6 +62,8 @@ def check_prompts(
                         findings.advice.append(Advice("stop", f"{bad_one.place}: {bad_one.note}"))
             figures.describe(lengths)
             findings.sources.append(figures)
+        if rollouts._arguments["group_size"] == 1:
+            findings.advice.append(Advice("warning", "A group of one episode has no advantage. Raise group_size."))
         findings.sampled = any(figures.share_read < 1 for figures in findings.sources)
         if findings.ok and rollouts.progress() is not None:
             findings.steps = rollouts.num_steps()

@@ -13,7 +13,7 @@ from typing import Literal
 import numpy as np
 import xxhash
 
-from stepfeed.documents import Array, Documents
+from stepfeed.documents import Array, Documents, column_of, offsets_of
 from stepfeed.encode.drafts import PICTURES
 from stepfeed.errors import BadRecord, ConfigError, DataError, StepfeedError
 from stepfeed.feed.bad_records import Policy, Skipped
@@ -183,6 +183,10 @@ class Scan:
             note(figures.bad, count=len(documents.bad), places=documents.bad)
             note(figures.special_text, count=len(documents.special), places=documents.special)
             if (short := (kept := packer.kept(own, documents.first_targets)) < own).any():
+                before, starts = offsets_of(column_of(documents.tokens, "loss_mask")), documents.offsets[:-1][short]
+                figures.lost_targets += int(
+                    (before[starts + own[short]] - before[starts + np.maximum(kept[short], 1)]).sum()
+                )
                 for tally, which in ((figures.truncated, short & (kept > 0)), (figures.dropped, short & (kept == 0))):
                     pairs = zip(documents.lines[which].tolist(), own[which].tolist(), strict=True)
                     note(tally, count=int(which.sum()), places=((line, f"{size:,} tokens") for line, size in pairs))

@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 
 _MOST_PASSED_OVER = 64  # passes, after which drop_last is taken to leave it out for good
 _TOO_LATE = "The run ends before it comes up."
-_UNPLACED = "It is a blank line or none, a transform drops it, or it is in the other split."
 
 
 class Search:
@@ -93,8 +92,14 @@ class Search:
                     f"It is dropped: it has {documents.lengths[own].max():,} tokens, or no target within seq_len."
                 )
         if (has_line or loaded.after.epoch) and not self._is_known and self.why == _TOO_LATE:
-            self.why = _UNPLACED
+            self.why = self._unplaced(loaded.pool)
         return sorted(set(rows))
+
+    def _unplaced(self, pool: Pool) -> str:
+        reasons = ["The file has no record at that line"]
+        reasons += ["a transform drops it"] * any(encoder.transform for encoder in pool._encoders)
+        reasons += ["it is in the other split"] * bool(self._feed._arguments["val_fraction"])
+        return f"{', or '.join(reasons)}."
 
     def _step_of(self, number: int, row: Position, start: int) -> int | None:
         """The first step from `start` on that takes the stream past this row. None if there is none."""

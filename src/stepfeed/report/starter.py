@@ -15,6 +15,7 @@ from stepfeed.engines.model import Model
 from stepfeed.errors import BadRecord, ConfigError, printable
 from stepfeed.recipe import Recipe
 from stepfeed.report.check import check
+from stepfeed.report.figures import Findings
 from stepfeed.report.subject import Subject
 from stepfeed.rollouts.prompts import Prompts
 from stepfeed.sources.records import Record
@@ -24,7 +25,7 @@ _TEXT_LEN, _MOST_LEN, _STEP_TOKENS, _FEWEST_STEPS, _MOST_VAL = 2048, 8192, 1 << 
 _LORA_FROM = 28 * 1536  # layers times width: about a billion parameters
 
 
-def starter(data: str, name: str, path: Path, progress: Callable[[float], None]) -> str:
+def starter(data: str, name: str, template: str | None, path: Path, progress: Callable[[float], None]) -> str:
     """The text of a recipe that is to be saved at `path`."""
     model, records = Model.of(name), _first_records(data)
     config = json.loads(Path(model.file("config.json") or "").read_bytes())
@@ -38,7 +39,15 @@ def starter(data: str, name: str, path: Path, progress: Callable[[float], None])
     source: Any = _from_recipe(data, path) if fields is None else {"path": _from_recipe(data, path), "fields": fields}
 
     section = {"sources": source, reader: name, "seq_len": most, "batch_size": 1, "on_bad_record": "skip"}
-    findings = check(Subject(Recipe.of(path.absolute(), {"data": section}, ())), _SAMPLE, 1, progress)
+    template = template and (_from_recipe(template, path) if os.path.exists(template) else template)
+
+    def checked(template: str | None) -> Findings:
+        recipe = Recipe.of(path.absolute(), {"data": section | {"chat_template": template}}, ())
+        return check(Subject(recipe), _SAMPLE, 1, progress)
+
+    findings = checked(template)
+    if template is None and not findings.ok and "silently drops" in findings.advice[0].text and _has_chatml(model):
+        findings = checked(template := "chatml")
     if not findings.ok:
         raise ConfigError(f"No recipe was written. {findings.advice[0].text}")
     [found] = findings.sources
@@ -57,10 +66,11 @@ def starter(data: str, name: str, path: Path, progress: Callable[[float], None])
         ("data:", ""),
         (f"  sources: {_yaml(source)}", "" if fields is None else "the fields are a guess"),
         (f"  {reader}: {_yaml(name)}", "it brings the tokenizer" * (reader == "processor")),
+        *[(f"  chat_template: {_yaml(template)}", "in place of the model's own")] * bool(template),
         (f"  seq_len: {seq_len}", why),
         (
             f"  batch_size: {rows}",
-            f"rows per step over all GPUs: about {math.ceil(tokens / seq_len / rows):,} steps a pass",
+            "rows per step, over all GPUs",
         ),
         ("  epochs: 1", ""),
         *[(f"  val_fraction: {min(0.05, _MOST_VAL / documents):.2g}", "held out for validation")] * (documents >= 200),
@@ -76,6 +86,10 @@ def starter(data: str, name: str, path: Path, progress: Callable[[float], None])
     ]
     head = "# Next: stepfeed check, then stepfeed train, each with this file. Paths start here.\n"
     return head + "".join(f"{line:30}  # {why}\n" if why else f"{line}\n" for line, why in lines)
+
+
+def _has_chatml(model: Model) -> bool:
+    return b'"<|im_start|>"' in Path(model.file("tokenizer.json") or os.devnull).read_bytes()
 
 
 def _first_records(data: str) -> list[Record]:

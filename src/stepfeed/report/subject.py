@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from stepfeed.errors import ConfigError, StateMismatchError, printable, warn
 from stepfeed.feed.counts import load_counts, save_counts
 from stepfeed.feed.feed import Feed
+from stepfeed.feed.state import parse_state
 from stepfeed.recipe import Recipe
 from stepfeed.train.manifest import FEED_STATE, in_force
 
@@ -28,6 +29,7 @@ class Subject:
         """The output folder, whether or not there is a run in it."""
         self.mismatch: str | None = None
         """Why the run is not this recipe's, once a feed has found that."""
+        self.amendment: str | None = None
 
     def feed(self, **overrides: Any) -> Feed:
         feed = self.plain_feed(**overrides)
@@ -35,7 +37,9 @@ class Subject:
             feed.load_state_dict(_state_in(self._state), amend=True)  # the run may have been amended since it saved
         elif self.run is not None and (checkpoint := in_force(self.run)):
             try:
-                feed.load_state_dict(_state_in(checkpoint), amend=True)
+                feed.load_state_dict(saved := _state_in(checkpoint), amend=True)
+                if parse_state(saved).amendments != feed._resumed.amendments:  # type: ignore[union-attr]
+                    self.amendment = f"This differs from the run in {printable(str(self.run))}. Train with --amend."
             except (ConfigError, StateMismatchError) as error:
                 self.mismatch = f"The run in {printable(str(self.run))} cannot go on with this recipe. {error}"
                 warn(f"This shows the recipe as it is, not the run in {printable(str(self.run))}. {error}")

@@ -27,12 +27,12 @@ AMENDABLE = (
     *("routed_experts", "escape_special_tokens"),
 )
 _TRANSPORTS: dict[str, type[Transport]] = {"disk": Disk, "lora": Lora, "broadcast": Broadcast}
-_FUNCTIONS = ("reward", "play", "group_filter")
+FUNCTIONS = ("reward", "play", "group_filter")
 _FIRST_PROMPTS = 16
 
 
 def task(given: Mapping[str, Any]) -> Task:
-    for name in _FUNCTIONS:
+    for name in FUNCTIONS:
         if given[name] is not None and not callable(given[name]):
             raise ConfigError(f"{name} must be a function, not {brief(given[name])}.")
     if given["reward"] is None and given["play"] is None:
@@ -122,7 +122,7 @@ def of_recipe(recipe: Recipe, rollouts: inspect.Signature, overrides: Mapping[st
     options, train = recipe.arguments("rollouts", rollouts), recipe.section("train", None)
     options["model"] = recipe.path_or_name(options.get("model") or train.get("model"))
     options["run_dir"] = recipe.resolve(str(options["run_dir"])) if "run_dir" in options else recipe.output_dir()
-    for name in _FUNCTIONS:
+    for name in FUNCTIONS:
         if options.get(name) is not None and name not in overrides:
             options[name] = recipe.function(options[name])
     if isinstance(launch := options.get("launch"), Mapping):

@@ -4,6 +4,8 @@ import asyncio
 import copy
 import inspect
 import math
+import os
+import traceback
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -73,7 +75,7 @@ class Player:
                 raise Rejected("timeout", f"an episode took more than {task.episode_timeout:g} s") from None
             if task.play is None:
                 raise
-            raise Rejected("play", f"play raised {brief(error, 300)}") from None
+            raise Rejected("play", f"play {_raised(error)}") from None
         if episode is None:
             return None
         if not isinstance(episode, Episode) or not _is_whole(episode):
@@ -101,8 +103,13 @@ class Player:
             except _ANYTHING as error:
                 _let_cancel(error)
                 late = f"took more than {self._task.reward_timeout:g} s"
-                what = late if limit.expired() else f"raised {brief(error, 300)}"
+                what = late if limit.expired() else _raised(error)
                 raise Rejected(kind, f"the {kind} function {what}") from None
+
+
+def _raised(error: BaseException) -> str:
+    last = traceback.extract_tb(error.__traceback__)[-1]
+    return f"raised {brief(error, 300)} at {os.path.basename(last.filename)}:{last.lineno}"
 
 
 def _let_cancel(error: BaseException) -> None:

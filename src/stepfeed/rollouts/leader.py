@@ -2,13 +2,14 @@
 
 import uuid
 from collections.abc import Coroutine
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from stepfeed.durable import holding
 from stepfeed.engines.background import Background
+from stepfeed.errors import StepfeedWarning
 from stepfeed.notices import Notices
 from stepfeed.rollouts.fleet import Fleet
 from stepfeed.rollouts.journal import Entry, Journal
@@ -20,6 +21,8 @@ from stepfeed.rollouts.transports import Transport
 from stepfeed.workers import result_of
 
 T = TypeVar("T")
+
+_NOTICE_SECONDS = 1.0
 
 _THREADS = 4
 
@@ -53,6 +56,7 @@ class Leader:
             self._background = background = Background(_THREADS)
             servers = self._stack.enter_context(ExitStack())  # they end after the last call to them
             self._stack.callback(background.close)
+            self._notices = notices
             self._herald = None if start is None else Herald(journal, start, background)
             sampling = setup.generation.sampling
             self.fleet = Fleet(background, transport, sampling, places.model.vocabulary, places.retries, notices)
@@ -79,7 +83,11 @@ class Leader:
         if self._taking is None:
             self._taking = self._background.submit(self.producer.take(last))
         try:
+            while not wait([self._taking], _NOTICE_SECONDS).done and not self._taking.cancelled():
+                self._notices.say()  # a step may be long in coming because of them
             entry = result_of(self._taking)
+        except StepfeedWarning:
+            raise
         except Exception as error:
             self._taking = None
             self._tell(error)

@@ -193,7 +193,13 @@ class Producer:
         reason = (
             f"{len(self._streak)} groups in a row were rejected ({kinds}), this one since {last.reason.rstrip('.')}."
         )
-        return DataError(f"{reason} Mend that, or raise max_rejections.", last.file, last.line)
+        remedies = {
+            "reward": "Mend it: it is called as reward(record, episode).",
+            "filtered": "Ease the task or the filter, or raise max_rejections.",
+        }
+        return DataError(
+            f"{reason} {remedies.get(last.kind, 'Mend that, or raise max_rejections.')}", last.file, last.line
+        )
 
     def _client(self, prompt: Prompt, group: int, number: int) -> Client:
         return Client(self._setup.generation, self._fleet, prompt, (self._setup.seed, group, number))

@@ -22,6 +22,7 @@ from stepfeed.checks import check_choice, check_flag, check_int
 from stepfeed.documents import digest
 from stepfeed.encode.chat.prompter import Prompter
 from stepfeed.encode.images.vision import MOST_PIXELS
+from stepfeed.encode.selection import name_of
 from stepfeed.encode.tokenizer.loading import load_tokenizer
 from stepfeed.engines.launch import Launch
 from stepfeed.engines.model import Model
@@ -158,6 +159,7 @@ class Rollouts:
 
         self._fixed = compact({"tokenizer": self._tokenizer.identity})
         own = {name: given[name] for name in arguments.AMENDABLE} | prompter.identity
+        own |= {name: name_of(given[name]) for name in arguments.FUNCTIONS if given[name] is not None}
         self._amendable = compact(own | dataclasses.asdict(sampling) | {"stop_ids": sorted(sampling.stop_ids)})
         self._prompts_state = json.dumps(prompts.feed.state_dict(0) | {"epochs": None})
         terms = digest(self._fixed, self._amendable, self._prompts_state)

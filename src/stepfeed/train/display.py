@@ -26,7 +26,7 @@ class Display:
         columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeRemainingColumn()
         self._bar = Progress(*columns, console=self._console, disable=not (shown and self._console.is_terminal))
         self._task = self._bar.add_task("starting", total=None)
-        self._printed = -_LINE_SECONDS
+        self._printed, self._unsaid = -_LINE_SECONDS, ""
         self._tokens = self._seconds = self._waited = 0.0
 
     def say(self, text: str) -> None:
@@ -45,9 +45,14 @@ class Display:
             self._bar.start()
             self._bar.update(self._task, description=text, total=None if done is None else 1, completed=done)
         elif time.monotonic() - self._printed >= _LINE_SECONDS:
-            self._printed = time.monotonic()
+            self._printed, self._unsaid = time.monotonic(), ""
             self.say(text)
+        else:
+            self._unsaid = text
 
     def close(self) -> None:
+        text, self._unsaid = self._unsaid, ""
+        if text:
+            self.say(text)
         if not self._bar.disable:
             self._bar.stop()

@@ -26,7 +26,7 @@ from stepfeed.train.metrics import Metrics
 from stepfeed.train.settings import Settings
 from stepfeed.train.world import World
 
-_MOST_EMPTY = 10
+_MOST_EMPTY, _MOST_IDLE = 10, 2
 
 
 class Outcome(NamedTuple):
@@ -54,6 +54,8 @@ class Loop:
     lost_tokens: int = 0
     _empty: int = 0
     """Steps in a row that lost all their targets."""
+    _idle: int = 0
+    """Steps in a row without a gradient."""
     _learned: bool = False
     _counted: dict[str, Any] = field(default_factory=dict)
 
@@ -144,6 +146,9 @@ class Loop:
         figures = self.learner.objective.figures(tallies)
         if not math.isfinite(figures["loss"] + norm):
             raise self._not_finite(batch.step, figures["loss"], norm)
+        self._idle = 0 if norm else self._idle + 1
+        if self._idle == _MOST_IDLE and isinstance(self.feed, Rollouts):
+            self.display.say(f"step {batch.step}  nothing is being learned: in each group, all rewards are equal")
         rate = self.settings.learning_rate(batch.step, self.decay_steps)
         self.learner.update(rate)
         for _ in range(self.settings.grpo.updates - 1):

@@ -91,7 +91,12 @@ def _with_lora(model: Any, lora: Lora) -> Any:
 
 def _freeze(model: Any, part: str) -> None:
     if not (frozen := [value for name, value in model.named_parameters() if f".{part}." in f".{name}."]):
-        parts = {word for name, _ in model.named_modules() for word in name.split(".")[:3] if not word.isdecimal()}
+        parts = {
+            word
+            for name, _ in model.named_modules()
+            for word in name.removeprefix("base_model.model.").split(".")[:3]
+            if not word.isdecimal()
+        }
         raise ConfigError(f"The model has no {brief(part)} for train.freeze. {suggest(part, sorted(parts - {''}))}")
     for value in frozen:
         value.requires_grad_(False)

@@ -9,6 +9,7 @@ import torch
 
 from stepfeed.batch.batch import Batch
 from stepfeed.documents import Array
+from stepfeed.errors import warn
 from stepfeed.feed.feed import Feed
 from stepfeed.recipe import Recipe
 from stepfeed.rollouts import Rollouts
@@ -19,6 +20,7 @@ from stepfeed.train.language import LanguageModelling
 from stepfeed.train.objective import Objective
 from stepfeed.train.pretrained import Vocabulary
 from stepfeed.train.settings import Eagle3, Settings
+from stepfeed.train.tokenizers import other_tokenizer
 from stepfeed.train.world import World
 
 
@@ -29,6 +31,8 @@ def build_objective(
     if isinstance(feed, Rollouts):
         return Grpo(settings, Vocabulary.of(feed), feed._setup.generation.sampling.temperature)
     if (teacher := feed.teacher) is None:
+        if not world.rank and (said := other_tokenizer(settings.model, feed)):
+            warn(said)
         return LanguageModelling(settings, Vocabulary.of(feed))
     kept = _draft_vocabulary(recipe, settings.eagle3, teacher.model.vocabulary, resumes)
     return Drafting(teacher, settings.eagle3, kept, world)

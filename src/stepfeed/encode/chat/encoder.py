@@ -16,7 +16,7 @@ from stepfeed.encode.chat.specials import Specials
 from stepfeed.encode.drafts import Text
 from stepfeed.encode.options import Encoding
 from stepfeed.encode.tokenizer.base import Tokenizer
-from stepfeed.encode.tokenizer.pretrained import templates_of
+from stepfeed.encode.tokenizer.pretrained import Pretrained, is_hub_name, templates_of
 from stepfeed.errors import ConfigError, brief, printable
 from stepfeed.once import Once
 
@@ -70,7 +70,7 @@ class ChatEncoder:
         if name not in self._drafters:
             raise ConfigError(
                 "The records are conversations, and the tokenizer has no chat template. Use an instruct model's "
-                "tokenizer, pass chat_template=…, or set role_markers=True for plain <user> and <assistant> markers."
+                "tokenizer, set chat_template, or turn role_markers on for plain <user> and <assistant> markers."
             )
         return [
             self.specials.mark(draft)
@@ -94,14 +94,30 @@ def _given_templates(given: object) -> dict[str, str]:
     if not isinstance(given, str | os.PathLike):
         raise ConfigError(f"chat_template must be Jinja text or a file's path, not {brief(given)}.")
     try:
-        path = Path(given).expanduser()
+        path = Path(__file__).with_name("chatml.jinja") if given == "chatml" else Path(given).expanduser()
+        if (
+            isinstance(given, str)
+            and given.count("/") == 1
+            and is_hub_name(given)
+            and not path.suffix.startswith(".j")
+            and not path.exists()
+        ):
+            return _of_model(given, Pretrained.on_hub(given))
+        if path.is_dir():
+            return _of_model(str(given), Pretrained.in_folder(path))
         text = path.read_text("utf-8-sig")
         return templates_of(msgspec.json.decode(text)["chat_template"] if path.suffix == ".json" else text)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise ConfigError(
             f"chat_template {printable(str(given))} is neither Jinja text nor a file that holds a template "
-            f"({type(error).__name__}). Check the path."
+            f"({type(error).__name__}). Give a path, a model's Hub name or folder, or chatml."
         ) from error
+
+
+def _of_model(name: str, model: Pretrained) -> dict[str, str]:
+    if not (templates := model.chat_templates()):
+        raise ConfigError(f"The model {printable(name)} has no chat template. Name an instruct model.")
+    return templates
 
 
 def _markers(given: object) -> dict[str, str]:

@@ -84,6 +84,6 @@ def is_whole(message: Message, target: str) -> bool:
 def dropped(number: int, what: str) -> BadRecord:
     place = "" if number < 0 else f" of message {number + 1}"
     return BadRecord(
-        f"the chat template silently drops {what}{place}. Use a chat_template that renders it, "
+        f"the chat template silently drops {what}{place}. Use a chat_template that renders it, such as chatml, "
         "or take it out of the records."
     )

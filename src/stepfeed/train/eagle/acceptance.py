@@ -11,6 +11,7 @@ from stepfeed.feed.feed import Feed
 from stepfeed.recipe import Recipe
 from stepfeed.train.eagle import layout
 from stepfeed.train.eagle.speculation import greedy, speculate
+from stepfeed.train.manifest import FEED_STATE, in_force
 from stepfeed.train.settings import Settings
 
 
@@ -18,8 +19,8 @@ def measure(recipe: Recipe, prompts: int, max_new_tokens: int, depths: int | Non
     settings, teacher, overrides = Settings.of(recipe), recipe.teacher(), recipe.validation()
     if teacher is None or settings.objective != "eagle3":
         raise recipe.error("this recipe trains no drafter. It needs a teacher, and train.objective: eagle3.")
-    if overrides is None:
-        raise recipe.error("the prompts come from held-out data. Set data.val_fraction or train.val_sources.")
+    if overrides is None or (overrides["split"] == "val" and _trained_on_all(settings.output_dir)):
+        raise recipe.error("the prompts must be ones that the run did not train on. Name some in train.val_sources.")
     drafter, layers = layout.read(Path(settings.output_dir, "model"))
     model, depths = teacher._loaded.get(), depths or settings.eagle3.depths
     if getattr(model, "_is_stateful", False):
@@ -44,6 +45,12 @@ def measure(recipe: Recipe, prompts: int, max_new_tokens: int, depths: int | Non
         "tokens": tokens,
         "drafts": len(accepted),
     }
+
+
+def _trained_on_all(output: str) -> bool:
+    if (checkpoint := in_force(output)) is None or not (checkpoint / FEED_STATE).is_file():
+        return False
+    return b'"val_fraction"' not in (checkpoint / FEED_STATE).read_bytes()
 
 
 def _prompts(feed: Feed) -> Iterator[list[int]]:
