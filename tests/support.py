@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from forking import Forked
 
 from stepfeed import Feed
 
@@ -134,15 +135,18 @@ def start_ranks(count, *arguments, environment=None):
         "OMP_NUM_THREADS": "1",
     }
     return [
-        subprocess.Popen(
-            [sys.executable, *map(str, arguments)],
-            env=os.environ
+        Forked(
+            arguments,
+            os.environ
             | shared
-            | {"RANK": str(rank), "LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": str(count)}
+            | {
+                "TORCHELASTIC_RUN_ID": "test",
+                "GROUP_RANK": "0",
+                "RANK": str(rank),
+                "LOCAL_RANK": str(rank),
+                "LOCAL_WORLD_SIZE": str(count),
+            }
             | (environment(rank) if environment else {}),
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
         )
         for rank in range(count)
     ]

@@ -270,9 +270,10 @@ def test_a_recipe_that_cannot_train_a_drafter_says_why(tmp_path, teacher, overri
 def test_a_checkpoint_refuses_other_layers_and_acceptance_needs_a_drafter(tmp_path, teacher):
     recipe = recipe_in(tmp_path, teacher, val_sources="chats.jsonl")
     invoke("train", recipe, "--stop-at", 1)
-    assert "holds no drafter" in command("acceptance", recipe, check=False).stderr
-    assert (
-        "on layers [0, 2, 3]"
-        in command("train", recipe, "--amend", "--set", "teacher.layers=[1,2,3]", check=False).stderr
-    )
+    with pytest.raises(StepfeedError, match="holds no drafter"):
+        invoke("acceptance", recipe)
+    with pytest.raises(StepfeedError, match="did not train on"):
+        invoke("acceptance", recipe, "--set", "train.val_sources=null", "--set", "data.val_fraction=0.1")
+    with pytest.raises(StepfeedError, match=r"'layers': \[0, 2, 3\]"):
+        invoke("train", recipe, "--amend", "--set", "teacher.layers=[1,2,3]")
     assert "chats.jsonl:" in command("explain", recipe, "--step", 0).stdout

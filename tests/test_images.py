@@ -252,7 +252,7 @@ def test_a_long_record_with_images_is_dropped_or_refused_and_never_cut(folder, t
     with pytest.warns(StepfeedWarning) as caught:
         [batch] = feed = plain_feed(path, tiny, seq_len=16)
     assert [feed.stats()[name] for name in ("dropped", "truncated")] == [2, 1] and not batch.pixels
-    assert any("with images" in str(warning.message) for warning in caught)
+    assert any("were dropped" in str(warning.message) for warning in caught)
     with pytest.raises(DataError, match=":1: the document has 23 tokens"):
         list(plain_feed(path, tiny, seq_len=16, too_long="raise"))
     with pytest.raises(ConfigError, match="would cut"):

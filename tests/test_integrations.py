@@ -1,10 +1,23 @@
 """Other trainers, through the examples and against a naive loop."""
 
 import itertools
+import os
 
 import pytest
 import torch
-from support import ROOT, chat, free_port, lengths_of, numbered, plain, python, run, texts, write_jsonl
+from forking import Forked
+from support import (
+    ROOT,
+    chat,
+    finish,
+    lengths_of,
+    numbered,
+    plain,
+    run,
+    start_ranks,
+    texts,
+    write_jsonl,
+)
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 from training import naive_run, weights
@@ -46,15 +59,9 @@ def test_an_example_trains_on_two_ranks_and_resumes_on_one(tmp_path, chats, pret
         "--lr",
         0.5,
     )
-    launch = (
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-        f"--master-port={free_port()}",
-    )
-    python(*launch * (name != "stateful_loader"), *example, "--steps", 3, "--accumulate", 2)
-    python(*example, "--steps", 6, "--accumulate", 4)
+    first = *example, "--steps", 3, "--accumulate", 2
+    finish([Forked(first, dict(os.environ))] if name == "stateful_loader" else start_ranks(2, *first))
+    finish([Forked((*example, "--steps", 6, "--accumulate", 4), dict(os.environ))])
     torch.testing.assert_close(weights(tmp_path / "model"), expected, atol=1e-5, rtol=0)
 
 

@@ -205,7 +205,7 @@ def test_a_state_names_a_changed_teacher_and_amend_accepts_it(served):
     records = numbered([4] * 8)
     state = through_json(served.feed(records).state_dict(2))
     other = served.feed(records, dtype="float16")
-    with pytest.raises(StateMismatchError, match=r"teacher's dtype was .*float32 and is now .*float16"):
+    with pytest.raises(StateMismatchError, match=r"teacher's dtype was .*float32. and is now .*float16"):
         other.load_state_dict(state)
     other.load_state_dict(state, amend=True)
     assert [batch.step for batch in other] == [2, 3, 4, 5, 6, 7]

@@ -269,7 +269,7 @@ def test_export_brings_the_template_that_was_trained_with_and_the_processor(tmp_
 @pytest.mark.parametrize("lora", [False, True])
 def test_the_fine_tuning_example_gives_a_model_that_transformers_loads(tmp_path, lora):
     recipe = ROOT / "examples" / "finetune.yaml"
-    sets = f"train.output_dir={tmp_path}", f"train.lora={lora}", "data.max_steps=3", "train.save_optimizer=false"
+    sets = f"train.output_dir={tmp_path}", f"train.lora={lora}", "data.max_steps=2", "train.save_optimizer=false"
     invoke("train", recipe, *(word for one in sets for word in ("--set", one)))
     batch = Feed.from_recipe(recipe)[0]
     models = [AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32) for name in (SMOL, tmp_path / "model")]

@@ -18,12 +18,16 @@ os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "HF_HU
 from conftest import save_tiny_model, save_tiny_tokenizer
 from transformers import AutoTokenizer, LlamaForCausalLM  # noqa: F401
 
+from campaign.lives import Life, require
+from campaign.subjects import SUBJECTS
+from campaign.trials import Trial
+
 # Imported once, before the forks.
 for module in ("torch._dynamo", "stepfeed.prepare.run", "stepfeed.train.run", "stepfeed.teacher.attach"):
     importlib.import_module(module)
 
 
-def campaign(options, folder):
+def run_trials(options, folder):
     def make_model(inside):
         save_tiny_model(folder / "model", AutoTokenizer.from_pretrained(save_tiny_tokenizer(folder / "model")))
 
@@ -63,7 +67,7 @@ def main():
     parser.add_argument("--subjects", nargs="+", choices=SUBJECTS, default=list(SUBJECTS))
     parser.add_argument("--only", type=int, metavar="TRIAL")
     with tempfile.TemporaryDirectory() as folder:
-        results = campaign(parser.parse_args(), Path(folder))
+        results = run_trials(parser.parse_args(), Path(folder))
     for column in (0, 1):
         for key in sorted({one[column] for one in results}):
             own = sum((Counter({one[2]: count}) for one, count in results.items() if one[column] == key), Counter())

@@ -17,8 +17,7 @@ T = TypeVar("T")
 # What names an object's version, best first: S3 and HTTP, Google, Azure, the Hub, then times.
 _VERSION_KEYS = ("ETag", "generation", "etag", "blob_id", "LastModified", "Last-Modified", "mtime", "created")
 _SECRETS = re.compile(r"(?<=://)[^/@]*:[^/@]*@|\?\w[\w.-]*=.*")
-# The Hub's file system would read 5 MB ahead, and list a whole folder to describe one file.
-_HUB_READ, _HUB_INFO = {"cache_type": "none"}, {"refresh": True, "expand_info": True}
+_HUB_READ = {"cache_type": "none"}  # or its file system would read 5 MB ahead
 _FINAL = (FileNotFoundError, PermissionError, IsADirectoryError, NotImplementedError, TypeError, ValueError)
 
 
@@ -37,6 +36,7 @@ class Remote:
     def __init__(self, url: str, options: Mapping[str, Any] | None = None) -> None:
         self.url, self._options = url, dict(options or {})
         self._systems: dict[int, Any] = {}  # connections do not survive a fork
+        self._commit: str | None = None
         self.path: str = self._connect()[1]
 
     def call(self, action: Callable[[Any], T], path: str) -> T:
@@ -57,6 +57,18 @@ class Remote:
             )
             said = brief(shown(str(cause)), 200)
             raise StorageError(f"{name} is out of reach ({type(cause).__name__}: {said}). {remedy}") from error
+
+    def pinned(self, system: Any, key: str) -> str:
+        """A file on the Hub is read at one commit. To see after each read that it is unchanged would take a listing."""
+        if not (_is_hub(system) and hasattr(place := system.resolve_path(key), "repo_id")):
+            return key
+        if self._commit is None:
+            from huggingface_hub import HfApi
+
+            hub = HfApi(endpoint=system.endpoint, token=system.token)
+            self._commit = hub.repo_info(place.repo_id, revision=place.revision, repo_type=place.repo_type).sha
+        kind = f"{place.repo_type}s/" * (place.repo_type != "model")
+        return f"hf://{kind}{place.repo_id}@{self._commit}/{place.path_in_repo}"
 
     def below(self, relative: str) -> str:
         return f"{self.path.rstrip('/')}/{relative}"
@@ -93,7 +105,9 @@ class RemoteFile(File):
 
         def attempt(system: Any) -> bytes | None:
             try:
-                data = system.cat_file(self.key, start=start, end=stop, **_HUB_READ if _is_hub(system) else {})
+                data = system.cat_file(
+                    self.remote.pinned(system, self.key), start=start, end=stop, **_HUB_READ if _is_hub(system) else {}
+                )
             except Exception:
                 if self._is_as_listed(system):
                     raise
@@ -118,9 +132,9 @@ class RemoteFile(File):
         return digest(self.path, self.size, self.modified or self.sample(), self.index and self.index.version())
 
     def _is_as_listed(self, system: Any) -> bool:
-        if not _is_hub(system):
-            system.invalidate_cache(self.key)
-        info = system.info(self.key, **_HUB_INFO if _is_hub(system) else {})
+        if (key := self.remote.pinned(system, self.key)) == self.key:
+            system.invalidate_cache(key)
+        info = system.info(key)
         return info["size"] == self.size and (not self.modified or _version(info) == self.modified)
 
 

@@ -32,7 +32,7 @@ class Manifest(msgspec.Struct, kw_only=True):
         try:
             return read_sealed(folder / MANIFEST, Manifest, CHECKPOINT_VERSION)
         except (OSError, ValueError) as error:
-            raise refused(folder, f"is damaged or too new: {MANIFEST} cannot be used ({error})") from None
+            raise refused(folder, f"is damaged: {MANIFEST} cannot be used ({error})") from None
 
     def verify(self, folder: Path, rank: int, ranks: int) -> None:
         """This rank's share of the files."""
