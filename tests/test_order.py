@@ -136,6 +136,17 @@ def test_any_step_can_be_had_and_explained(tmp_path_factory, case, rng):
         feed[len(batches)]
 
 
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz"])
+@pytest.mark.parametrize("packing", ["concat", "whole"])
+def test_a_step_many_passes_on_is_the_one_that_iterating_reaches(tmp_path, name, packing):
+    data = write_jsonl(tmp_path / "plain", numbered(lengths_of(120, longest=30), pad=4000)).read_bytes()
+    (path := tmp_path / name).write_bytes(gzip.compress(data, 0) if name.endswith(".gz") else data)
+    options = {"packing": packing, "epochs": 8, "shuffle_window": 150_000}
+    *_, last = feed_of(path, **options)
+    assert last.epoch == 7
+    assert plain(feed_of(path, **options)[last.step]) == plain(last)
+
+
 @pytest.mark.parametrize("kind", ["text", "chat"])
 def test_tokenized_sources_resume_cold_on_other_ranks(tmp_path, tiny, kind):
     lines = texts(600, words=8)

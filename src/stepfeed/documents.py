@@ -73,7 +73,8 @@ class Documents:
 
     @property
     def lengths(self) -> Array:
-        return np.diff(self.offsets)
+        lengths: Array = self.offsets[1:] - self.offsets[:-1]
+        return lengths
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,11 @@
 import gzip
 import itertools
 import os
+import random
 import signal
+import socket
 import time
+from contextlib import suppress
 
 import xxhash
 import yaml
@@ -12,7 +15,7 @@ from picturing import Plain, album
 from playing import assert_versions_true, length_reward, numbered_prompts
 from stub_policy import StubPolicy
 from stub_vllm import StubVllm
-from support import chat, free_port, lengths_of, numbered, text_records, texts, write_jsonl
+from support import chat, lengths_of, numbered, text_records, texts, write_jsonl
 from teaching import HIDDEN, LAYERS, SLOTS, assert_right, config_only
 from training import CONFIG, invoke, metrics
 from transformers import AutoModelForCausalLM
@@ -32,11 +35,19 @@ def fingerprint(batch):
     return xxhash.xxh3_64_hexdigest(b"".join(value.numpy().tobytes() for value in batch.values()))
 
 
+def _lasting_port():
+    """Below the kernel's own choices, or any outgoing connection could take it while its server is dead."""
+    while True:
+        port = random.SystemRandom().randrange(10_000, 32_768)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+
+
 class Server:
     """A stub in a process of its own, which comes back on the same port."""
 
     def __init__(self, make):
-        self._make, self.port, self.pid = make, free_port(), None
+        self._make, self.port, self.pid = make, _lasting_port(), None
         self.url = f"http://127.0.0.1:{self.port}"
 
     def start(self):

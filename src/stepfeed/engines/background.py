@@ -5,7 +5,7 @@ import atexit
 import os
 import threading
 import weakref
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -40,19 +40,16 @@ class Background:
 
     def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         """From any thread. Stopping cancels it."""
-        future: Future[T] = Future()
+        return self.submit_all([work])[0]
 
-        def start() -> None:
-            task = self.job(work)
-            task.add_done_callback(partial(_settle, future))
-            future.add_done_callback(lambda done: self._call(task.cancel) if done.cancelled() else None)
-            if self._stopped:
-                task.cancel()
-
-        if not self.usable or not self._call(start):
-            work.close()
-            future.cancel()
-        return future
+    def submit_all(self, works: Sequence[Coroutine[Any, Any, T]]) -> list[Future[T]]:
+        """Wakes the loop once: each time costs the caller the GIL."""
+        pairs = [(work, Future[T]()) for work in works]
+        if pairs and not (self.usable and self._call(partial(self._start, pairs))):
+            for work, future in pairs:
+                work.close()
+                future.cancel()
+        return [future for _, future in pairs]
 
     def job(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """From the loop. Stopping cancels it."""
@@ -79,6 +76,18 @@ class Background:
         if self._pid == os.getpid() and not threading.current_thread().name.startswith("stepfeed-"):  # the collector
             self._thread.join(3 * LAST_SECONDS)
             self._workers.join()
+
+    def _start(self, pairs: Sequence[tuple[Coroutine[Any, Any, T], Future[T]]]) -> None:
+        for work, future in pairs:
+            task = self.job(work)
+            task.add_done_callback(partial(_settle, future))
+            future.add_done_callback(partial(self._pass_on_cancel, task))
+            if self._stopped:
+                task.cancel()
+
+    def _pass_on_cancel(self, task: asyncio.Task[T], future: Future[T]) -> None:
+        if future.cancelled():
+            self._call(task.cancel)
 
     def _call(self, function: Callable[[], object]) -> bool:
         with suppress(RuntimeError):  # the loop is closed

@@ -29,6 +29,9 @@ class _Part(Protocol):
     def usable(self) -> bool:
         """False once its threads are gone."""
 
+    @property
+    def done(self) -> bool: ...
+
     def mend(self) -> bool: ...
 
     def cancel(self) -> None: ...
@@ -68,10 +71,9 @@ class Ahead:
         mended = any([part.mend() for part in self._started.get(now, ())])  # noqa: C419
         if now not in self._started:
             self._started[now] = self._start(batch, step, windows, place)
-        with suppress(IndexError, StepfeedError):  # the end; or an error, which its own step will raise
-            for key in wanted:
-                if key not in self._started:
-                    self._started[key] = self._start(*feed._planned(*key), place)
+        # Where nothing is waited for, new work comes last: its threads would take the GIL from this one.
+        if not (done := all(part.done for part in self._started[now])):
+            self._start_later(feed, wanted[1:])
         try:
             batch = _finished(self._started[now])
         except Exception:
@@ -80,12 +82,15 @@ class Ahead:
         self.keep(() if batch.fatal else wanted[1:])
         for parts in self._started.values() if mended and not batch.lost_tokens else ():
             parts[0].mend()
+        if done and not batch.fatal:
+            self._start_later(feed, wanted[1:])
         return batch
 
     def keep(self, wanted: Sequence[_Key]) -> None:
-        for key, parts in list(self._started.items()):
-            if key not in wanted or not all(part.usable for part in parts):
-                _cancel(self._started.pop(key))
+        """The threads of all parts end together, so the oldest tell."""
+        usable = all(part.usable for part in next(iter(self._started.values()), ()))
+        for key in self._started.keys() - (wanted if usable else ()):
+            _cancel(self._started.pop(key))
 
     def stop(self) -> None:
         for side in self._sides:
@@ -101,6 +106,12 @@ class Ahead:
             return STEPS_AHEAD * bool(self._decoder and self._decoder.workers().count)
         steps = self.attacher.steps_ahead(positions)
         return steps if self._decoder is None else min(steps, 2 * STEPS_AHEAD)
+
+    def _start_later(self, feed: "Feed", wanted: Sequence[_Key]) -> None:
+        with suppress(IndexError, StepfeedError):  # the end; or an error, which its own step will raise
+            for key in wanted:
+                if key not in self._started:
+                    self._started[key] = self._start(*feed._planned(*key), key[1:])
 
     def _start(self, batch: Batch, step: Step, windows: Sequence[Loaded], place: tuple[int, int]) -> list[_Part]:
         """The teacher's comes first, so that the pixels of a span that it loses are left out."""

@@ -20,6 +20,7 @@ from stepfeed.sources.strands import OpenStrands
 from stepfeed.workers import Workers
 
 _PATIENCE_SECONDS = 30.0  # with a peer that holds a claim and may be stopped
+_MOST_OUTLINED = 1 << 21  # documents of 20 bytes, with a chunk as 64 more
 
 
 class Pending(NamedTuple):
@@ -36,9 +37,14 @@ class Fetcher:
         self._queued = threading.Semaphore(2 * workers.count)
         # A corpus of one or two windows meets the same chunks again while it still holds them.
         self._held: weakref.WeakValueDictionary[Chunk, Documents] = weakref.WeakValueDictionary()
+        # Seeking through many passes meets each chunk in all of them, and needs only its lengths.
+        self._outlines: dict[Chunk, Documents] = {}
+        self._outlined = 0
 
     def start(self, chunk: Chunk, tokens: bool) -> Pending:
         """A strand's chunk is read in this thread, unless it is cached. All other work goes to the workers."""
+        if not tokens and (outline := self._outlines.get(chunk)) is not None:
+            return Pending(chunk, outline.extent or Extent(chunk.stop - chunk.start, True), outline)
         if chunk.part is None:
             extent = Extent(chunk.stop - chunk.start, True)
             return Pending(chunk, extent, self._workers.submit(partial(self._get, chunk, tokens)))
@@ -59,6 +65,14 @@ class Fetcher:
         found = [result if isinstance(result, Documents) else result.result() for _, _, result in pending]
         deadline = time.monotonic() + _PATIENCE_SECONDS
         return [self._wait_for(one.chunk, tokens, known, deadline) for one, known in zip(pending, found, strict=True)]
+
+    def outline(self, chunks: list[Chunk], found: list[Documents]) -> None:
+        """Keep copies without tokens, for `start`. A chunk that a mended image would outdate is always looked up."""
+        for chunk, one in zip(chunks, found, strict=True):
+            if chunk not in self._outlines and not one.watched and self._outlined + len(one) < _MOST_OUTLINED:
+                arrays = one.offsets.copy(), one.lines.copy(), one.first_targets.copy()
+                self._outlines[chunk] = Documents(*arrays, {}, counts=one.counts, bad=one.bad, extent=one.extent)
+                self._outlined += len(one) + 64
 
     def _wait_for(
         self, chunk: Chunk, tokens: bool, known: Documents | Callable[[], Documents], deadline: float

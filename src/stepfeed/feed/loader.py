@@ -140,6 +140,8 @@ class Loader:
 
     def _count(self, place: Place) -> Counted:
         chunks, documents, after = self._fetch(place, tokens=False)
+        if place.epoch:
+            self._fetcher.outline(chunks, documents)
         bad = self._policy.judge(self._pool, chunks, documents)
         lengths, kept = self._lengths(chunks, documents)
         return Counted(self._packer.count(kept, window_key(self._seed, place)), after, bad, _mark(lengths))

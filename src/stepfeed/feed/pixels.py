@@ -64,6 +64,10 @@ class Decoding:
     def usable(self) -> bool:
         return self._workers.usable
 
+    @property
+    def done(self) -> bool:
+        return self._joined.done()
+
     def mend(self) -> bool:
         return False
 

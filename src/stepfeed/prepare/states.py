@@ -84,7 +84,7 @@ def _orders(recipe: Recipe, feed: Feed, progress: Callable[[float], None]) -> It
 def _under_way(supply: Supply, orders: Iterator[Order], count: int) -> Iterator[tuple[Order, Future[str]]]:
     started = deque[tuple[Order, Future[str]]]()
     for order in orders:
-        started.append((order, supply.order(order)))
+        started.append((order, supply.order([order])[0]))
         if len(started) > count:
             yield started.popleft()
     yield from started

@@ -87,11 +87,15 @@ class Filling:
             Order(ids[place.at].copy(), spans, number, slot.deliver, shown[number] if shown else None)
             for number, (place, slot) in enumerate(zip(self._places, self._slots, strict=True))
         ]
-        self._futures = list(map(self._supply.order, self._orders))
+        self._futures = self._supply.order(self._orders)
 
     @property
     def usable(self) -> bool:
         return self._supply.background.usable
+
+    @property
+    def done(self) -> bool:
+        return all(future.done() for future in self._futures)
 
     def mend(self) -> bool:
         """Order again what an outage cost while the step lay ahead. Gives whether there was any."""
@@ -100,8 +104,8 @@ class Filling:
             for number, future in enumerate(self._futures)
             if future.done() and not future.cancelled() and isinstance(future.exception(), Unavailable)
         ]
-        for number in failed:
-            self._futures[number] = self._supply.order(self._orders[number])
+        for number, future in zip(failed, self._supply.order([self._orders[n] for n in failed]), strict=True):
+            self._futures[number] = future
         return bool(failed)
 
     def cancel(self) -> None:

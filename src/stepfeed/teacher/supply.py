@@ -62,14 +62,15 @@ class Supply:
         self._requests = asyncio.Semaphore(teacher.concurrency)
         self._under_way = weakref.WeakValueDictionary[Path, asyncio.Lock]()
 
-    def order(self, order: Order) -> Future[str]:
-        if (highest := int(order.ids.max())) >= self._teacher.model.vocabulary:
-            span = order.span()
-            raise ConfigError(
-                f"{printable(span.file)}:{span.line} has the token id {highest}, and the teacher's vocabulary has "
-                f"{self._teacher.model.vocabulary}. Use the teacher's own tokenizer."
-            )
-        return self.background.submit(self._get(order))
+    def order(self, orders: Sequence[Order]) -> list[Future[str]]:
+        for order in orders:
+            if (highest := int(order.ids.max())) >= self._teacher.model.vocabulary:
+                span = order.span()
+                raise ConfigError(
+                    f"{printable(span.file)}:{span.line} has the token id {highest}, and the teacher's vocabulary has "
+                    f"{self._teacher.model.vocabulary}. Use the teacher's own tokenizer."
+                )
+        return self.background.submit_all(list(map(self._get, orders)))
 
     def outcome(self, future: Future[str]) -> str | Missing | Failure:
         """Waits for an order, and gives the origin of its states or why it has none.

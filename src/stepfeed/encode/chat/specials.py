@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from stepfeed.encode.drafts import Text
@@ -17,8 +17,9 @@ class Specials:
     def __init__(self, tokens: Collection[str]) -> None:
         self._tokens = sorted(tokens, key=len, reverse=True)
         self._numbers = {token: number for number, token in enumerate(self._tokens)}
-        self._pattern = re.compile("|".join(map(re.escape, self._tokens)) or "(?!)")
-        self._starts = {token[:2] for token in tokens}  # looking for these is ten times as fast as the pattern
+        self._pattern = re.compile(_any_of(self._tokens) or "(?!)")
+        # A pattern that begins with one character is searched for many times as fast.
+        self._by_start = {start: re.compile(_any_of(alike)) for start, alike in _by_start(self._tokens).items()}
         self._hidden = re.compile(rf"{_HIDDEN_AS_RENDERED}(\d+){_HIDDEN_AS_RENDERED}")
 
     def are_in(self, text: str) -> bool:
@@ -27,8 +28,10 @@ class Specials:
     def within(self, value: object) -> str | None:
         """The first in a record's value, however deep."""
         if isinstance(value, str):
-            found = any(map(value.__contains__, self._starts)) and self._pattern.search(value)
-            return found[0] if found else None
+            for start, pattern in self._by_start.items():
+                if (at := value.find(start)) >= 0 and pattern.search(value, at):
+                    return value[slice(*self.first_in(value))]
+            return None
         for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
             if (token := self.within(item)) is not None:
                 return token
@@ -59,6 +62,23 @@ class Specials:
             text += self._hidden.sub(lambda found: self._tokens[int(found[1])], piece)
             moved.append(len(text))
         return Text(text, list(zip(moved[:-1:2], moved[1::2], strict=True)), framed=False, marked=True)
+
+
+def _by_start(texts: Sequence[str]) -> dict[str, list[str]]:
+    groups: dict[str, list[str]] = {}
+    for text in texts:
+        groups.setdefault(text[:1], []).append(text)
+    return groups
+
+
+def _any_of(texts: Sequence[str], levels: int = 2) -> str:
+    """A pattern for `texts`, which come longest first. It branches on their starts: there may be a thousand."""
+    if not levels:
+        return "|".join(map(re.escape, texts))
+    return "|".join(
+        f"{re.escape(start)}(?:{_any_of([text[1:] for text in alike], levels - 1)})"
+        for start, alike in _by_start(texts).items()
+    )
 
 
 def refuse_marks(text: str) -> None:
