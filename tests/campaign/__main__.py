@@ -27,6 +27,12 @@ for module in ("torch._dynamo", "stepfeed.prepare.run", "stepfeed.train.run", "s
     importlib.import_module(module)
 
 
+def _clean_seconds(subject, place):
+    (clean := Trial(subject, place, None)).run(None, 0)
+    shutil.rmtree(place)
+    return clean.lives[0].seconds
+
+
 def run_trials(options, folder):
     def make_model(inside):
         save_tiny_model(folder / "model", AutoTokenizer.from_pretrained(save_tiny_tokenizer(folder / "model")))
@@ -42,10 +48,11 @@ def run_trials(options, folder):
         if name not in subjects:
             (folder / name).mkdir()
             subjects[name] = SUBJECTS[name](folder / name, folder / "model")
-            (clean := Trial(subjects[name], folder / f"clean {name}", None)).run(None, 0)
-            seconds[name] = clean.lives[0].seconds
-        dice, verdict, place = random.Random(f"{options.seed} {number}"), None, folder / "trial"
-        while verdict is None:
+            seconds[name] = _clean_seconds(subjects[name], folder / "clean")
+        dice, place = random.Random(f"{options.seed} {number}"), folder / "trial"
+        for misses in itertools.count():
+            if misses % 6 == 5:  # the machine's load may have changed
+                seconds[name] = _clean_seconds(subjects[name], folder / "clean")
             try:
                 verdict = Trial(subjects[name], place, dice).run(fault, seconds[name])
             except Exception:
@@ -54,6 +61,8 @@ def run_trials(options, folder):
                     f"Trial {number} of seed {options.seed}, {name}, {fault}:\n{traceback.format_exc(-1)}", flush=True
                 )
             shutil.rmtree(place, ignore_errors=True)
+            if verdict is not None:
+                break
         results[name, fault, verdict] += 1
         if number % 50 == 49:
             print(f"{number + 1} of {options.faults}", file=sys.stderr)

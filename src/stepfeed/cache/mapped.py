@@ -5,27 +5,32 @@ from pathlib import Path
 
 from stepfeed.cache.format import Damaged, deserialize
 from stepfeed.documents import Array
-from stepfeed.sources.mapping import map_file
+from stepfeed.sources.mapping import is_whole, map_file
 
 
 class Mapped:
     def __init__(self, path: Path, key: str) -> None:
-        self._path, self._key, self._status = str(path), key, os.stat(path)
+        self._path, self._key = str(path), key
+        self._seen = _look(self._path)
         self.data: Array = map_file(path)
 
     def is_intact(self) -> bool:
-        """A file that was removed or replaced is, since the map keeps the old one."""
-        try:
-            status = os.stat(self._path)
-        except OSError:
+        """A file that is gone or replaced is verified too: another rank may have done that because it was damaged."""
+        if (seen := _look(self._path)) == self._seen:
             return True
-        if status.st_ino != self._status.st_ino or status.st_mtime_ns == self._status.st_mtime_ns:
-            return True
-        if status.st_size != len(self.data):  # reading past its end would kill the process
+        if not is_whole(self.data):
             return False
         try:
             deserialize(self._key, self.data, tokens=True)
         except Damaged:
             return False
-        self._status = status
+        self._seen = seen
         return True
+
+
+def _look(path: str) -> tuple[int, int, int] | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns

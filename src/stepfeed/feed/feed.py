@@ -34,7 +34,7 @@ from stepfeed.feed.resume import resume
 from stepfeed.feed.state import STATE_VERSION, Origin, State, compact, parse_state
 from stepfeed.feed.stats import Stats
 from stepfeed.feed.streams import Loading, Streams
-from stepfeed.feed.watch import Watch
+from stepfeed.feed.watch import gathered
 from stepfeed.plan.phases import Terms
 from stepfeed.plan.steps import Positions, Step, Timeline
 from stepfeed.plan.windows import DEFAULT_WINDOW_BYTES
@@ -165,7 +165,7 @@ class Feed:
         if teacher is not None or processor is not None:
             self._ahead = Ahead(teacher, encoding.vision(loaded), split == "train", seed, self._streams)
             weakref.finalize(self, self._ahead.stop)
-        self._stats, self._warned, self._watch = Stats(), set[str](), Watch()
+        self._stats, self._warned = Stats(), set[str]()
         self._resumed: State | None = None
         self._follow([self._terms], self._pools)
         self._step, self._positions, self._resuming = 0, self._timeline.start, False
@@ -395,10 +395,9 @@ class Feed:
 
     def _planned(self, step: int, rank: int, world_size: int) -> tuple[Batch, Step, list[Loaded]]:
         found, windows = self._find(step)
-        while self._watch.finds_damage(found, windows, rank, world_size):
+        while (batch := gathered(self._layout, int(step), found, windows, (rank, world_size))) is None:
             self._streams.close()
             found, windows = self._find(step)
-        batch = self._layout.batch(int(step), found, [loaded.window for loaded in windows], rank, world_size)
         return batch, found, windows
 
     def _find(self, step: int) -> tuple[Step, list[Loaded]]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Self
 from stepfeed.batch.batch import Batch
 from stepfeed.errors import warn
 from stepfeed.feed.loader import Loaded
+from stepfeed.feed.watch import Watch
 from stepfeed.plan.steps import Positions, Step
 from stepfeed.plan.windows import Place
 
@@ -24,7 +25,7 @@ class Iteration:
         self._feed, self._timeline = feed, feed._timeline
         self._step, self._positions, self._coordinates = step, positions, (rank, world_size)
         self._entered: dict[tuple[int, int, Place], Loaded] = {}
-        self._over = False
+        self._over, self._watch = False, Watch()
         self._stride = 1
         """The caller takes every so many batches, and passes over the others."""
 
@@ -34,11 +35,10 @@ class Iteration:
     def __next__(self) -> Batch:
         feed, stats, began = self._feed, self._feed._stats, time.perf_counter()
         number, step, windows = self._find()
-        while feed._watch.finds_damage(step, windows, *self._coordinates):
+        while (batch := self._watch.gathered(feed._layout, number, step, windows, self._coordinates)) is None:
             feed._streams.close()
             self._entered = {key: feed._streams.window(*key, feed._epochs) for key in self._entered}
             windows = self._windows(step)
-        batch = feed._layout.batch(number, step, [loaded.window for loaded in windows], *self._coordinates)
         if feed._ahead is not None:
             later = itertools.islice(self._after(number), self._stride - 1, None, self._stride)
             batch = feed._ahead.in_turn(feed, batch, step, windows, self._coordinates, later)

@@ -1,28 +1,56 @@
-"""Looks, before a step is gathered, whether something has written over its chunks since they were verified."""
+"""Gathers a step only from chunks that nothing has written over since they were verified."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from stepfeed.batch.batch import Batch
+from stepfeed.batch.layout import Layout
 from stepfeed.errors import warn
 from stepfeed.feed.explain import spans_in
 from stepfeed.feed.loader import Loaded
 from stepfeed.plan.steps import Step
 
-_SHARE = 0.01  # of the time, at most. Only a consumer that does next to nothing outruns that.
+_IDLE_SECONDS, _SHARE = 0.002, 0.01
+
+
+def gathered(
+    layout: Layout, number: int, step: Step, windows: Sequence[Loaded], place: tuple[int, int]
+) -> Batch | None:
+    """None if the windows must be loaded again. `place` is the rank and the world size."""
+    count = -(-step.phase.batch_size // place[1])
+    spans = spans_in(step, windows, range(place[0] * count, (place[0] + 1) * count))
+    checks = {loaded.window.chunks[loaded.window.places[span, 0]].is_intact for _, loaded, span in spans}
+    if _pass(checks):  # before as well as after: reading a file that was cut kills the process
+        try:
+            batch = layout.batch(number, step, [loaded.window for loaded in windows], *place)
+        except Exception:
+            if _pass(checks):
+                raise
+        else:
+            if _pass(checks):
+                return batch
+    warn("A cached chunk was written over while it was in use, so the windows are loaded again.")
+    return None
+
+
+def _pass(checks: set[Callable[[], bool] | None]) -> bool:
+    return all(check() for check in checks if check is not None)
 
 
 class Watch:
-    def __init__(self) -> None:
-        self._due = 0.0
+    """As `gathered`, but a consumer that does next to nothing between steps is checked for only 1% of its time."""
 
-    def finds_damage(self, step: Step, windows: Sequence[Loaded], rank: int, world_size: int) -> bool:
-        if time.perf_counter() < self._due:
-            return False
-        began, count = time.thread_time(), -(-step.phase.batch_size // world_size)
-        spans = spans_in(step, windows, range(rank * count, (rank + 1) * count))
-        checks = {loaded.window.chunks[loaded.window.places[span, 0]].is_intact for _, loaded, span in spans}
-        if not all(check() for check in checks if check is not None):
-            warn("A cached chunk was written over while it was in use, so the windows are loaded again.")
-            return True
-        self._due = time.perf_counter() + (time.thread_time() - began) / _SHARE
-        return False
+    def __init__(self) -> None:
+        self._due = self._left = 0.0
+
+    def gathered(
+        self, layout: Layout, number: int, step: Step, windows: Sequence[Loaded], place: tuple[int, int]
+    ) -> Batch | None:
+        batch: Batch | None
+        if time.perf_counter() < min(self._due, self._left + _IDLE_SECONDS):
+            batch = layout.batch(number, step, [loaded.window for loaded in windows], *place)
+        else:
+            began, batch = time.thread_time(), gathered(layout, number, step, windows, place)
+            self._due = 0.0 if batch is None else time.perf_counter() + (time.thread_time() - began) / _SHARE
+        self._left = time.perf_counter()
+        return batch

@@ -39,3 +39,16 @@ def map_file(path: str | os.PathLike[str]) -> Array:
             if address != _FAILED:
                 return np.asarray(_Map(address, size))
         return np.frombuffer(stream.read(), np.uint8)
+
+
+def is_whole(data: Array) -> bool:
+    """Whether a map's file still reaches to its last page. Reading it would end in SIGBUS, so the kernel tries it."""
+    ends = os.pipe()
+    try:
+        os.write(ends[1], data[-1:].data)
+    except OSError:
+        return False
+    finally:
+        for end in ends:
+            os.close(end)
+    return True
