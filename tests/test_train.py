@@ -51,6 +51,12 @@ def test_a_stopped_run_goes_on_exactly(recipe, output, tmp_path, extra):
     assert rates[7] == pytest.approx(0.0055)
 
 
+def test_metrics_that_cannot_be_written_are_a_clear_error(recipe, output):
+    (output / "metrics.jsonl").mkdir(parents=True)
+    with pytest.raises(StorageError, match=r"Cannot write metrics to .*set train\.output_dir"):
+        invoke("train", recipe)
+
+
 def test_metrics_and_validation(recipe, output):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
