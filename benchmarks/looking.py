@@ -50,7 +50,7 @@ def checking(files, scratch):
 
 
 def explaining(files, scratch):
-    """on a warm cache, in a run of many passes"""
+    """on a cache that `check` warmed, in an endless run; only the first run of the last step counts its passes"""
     for gb in (0.1, options.gb or 1):
         data, warm = repeated(files, scratch / str(gb), gb), ("--set", f"data.cache_dir={scratch}/cache")
         once(command, "check", data, *warm)

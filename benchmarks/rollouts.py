@@ -77,9 +77,9 @@ def training(slots, token_seconds, staleness, stragglers="wait"):
     return {"steps/hour": 3600 * steps / seconds, **figures}
 
 
-def _compare(token_seconds):
+def _compare(token_seconds, **more):
     contenders = {f"staleness {steps}": (training, SLOTS, token_seconds, steps) for steps in (0, 2)}
-    compare(contenders | {"staleness 2, restarting": (training, SLOTS, token_seconds, 2, "restart")}, "steps/hour", 1)
+    compare(contenders | more, "steps/hour", 1)
 
 
 def staleness(files, scratch):
@@ -89,7 +89,7 @@ def staleness(files, scratch):
 
 def fast_tokens(files, scratch):
     """the same at 3 ms a token, where the fixed cost of an update weighs more"""
-    _compare(0.003)
+    _compare(0.003, restarting=(training, SLOTS, 0.003, 2, "restart"))
 
 
 def many(requests):

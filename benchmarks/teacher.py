@@ -135,15 +135,15 @@ def speculators_states(dataset, url, workers, *timing):
 
 
 def _served(files, scratch, step_seconds, figure):
-    dataset, timing = _dataset(files, scratch, 20_000)[0], (20, step_seconds)
+    dataset, timing = _dataset(files, scratch, 20_000)[0], (60 if step_seconds else 15, step_seconds)
     with _server(scratch) as (url, folder):
         options = {"urls": [url], "shared_storage_path": folder}
         contenders = {
             f"stepfeed, {WORKERS} workers": (stepfeed_states, dataset, options, *timing),
             f"speculators, {WORKERS} workers": (speculators_states, dataset, url, WORKERS, *timing),
-            "speculators, its default 12 workers": (speculators_states, dataset, url, 12, *timing),
         }
         if not step_seconds:
+            contenders["speculators, its default 12 workers"] = (speculators_states, dataset, url, 12, *timing)
             contenders["stepfeed, held to 12 requests at once"] = (
                 stepfeed_states,
                 dataset,
