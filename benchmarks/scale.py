@@ -85,7 +85,7 @@ def simulate(start):
     """The real planner, with made-up lengths in place of files."""
     import msgspec
 
-    from stepfeed.feed.state import Origin, State, compact
+    from stepfeed.feed.state import STATE_VERSION, Origin, State, compact
     from stepfeed.plan.packing import Packer
     from stepfeed.plan.phases import Terms
     from stepfeed.plan.steps import Position, Timeline
@@ -134,6 +134,7 @@ def simulate(start):
     positions = tuple(Position(Position().place._replace(epoch=epoch, window=window)) for epoch, window in windows)
     saved = msgspec.json.encode(
         State(
+            version=STATE_VERSION,
             step=start,
             epochs=None,
             max_steps=None,
@@ -141,6 +142,7 @@ def simulate(start):
             amendments=[terms],
             origins=origins,
             positions=positions,
+            marks=("0" * 8,) * sources,
         )
     )
 
