@@ -27,14 +27,13 @@ class Layout(NamedTuple):
     def batch(self, number: int, step: Step, windows: Sequence[Window], rank: int, world_size: int) -> Batch:
         """`windows` are those of the step's runs."""
         parts = [Part(window, run.start, run.stop) for window, run in zip(windows, step.runs, strict=True)]
-        rows, width = -(-step.phase.batch_size // world_size), step.phase.seq_len
+        rows, width = step.rows_of(rank, world_size), step.phase.seq_len
         if self.multiple:
             longest = max(int(part.row_lengths.max()) for part in parts)
             width = -(-longest // self.multiple) * self.multiple
-        own, order = (
-            (share(parts, rank * rows, rows), None) if step.rows is None else pick(parts, step.rows, rank * rows, rows)
-        )
-        arrays: dict[str, Any] = gather(own, rows, width, self.pad_id, self.extras)
+        first, count = rows.start, len(rows)
+        own, order = (share(parts, first, count), None) if step.rows is None else pick(parts, step.rows, first, count)
+        arrays: dict[str, Any] = gather(own, count, width, self.pad_id, self.extras)
         if order is not None:
             arrays = {key: array[order] for key, array in arrays.items()}
         if self.to_torch:

@@ -115,7 +115,7 @@ class Ahead:
 
     def _start(self, batch: Batch, step: Step, windows: Sequence[Loaded], place: tuple[int, int]) -> list[_Part]:
         """The teacher's comes first, so that the pixels of a span that it loses are left out."""
-        rows, parts = range(place[0] * len(batch["input_ids"]), (place[0] + 1) * len(batch["input_ids"])), list[_Part]()
+        rows, parts = step.rows_of(*place), list[_Part]()
         pictured = pictured_spans(step, windows, rows, self.inline) if self._decoder else []
         if self.attacher is not None:
             shown = [span and span.shown for span in pictured]

@@ -17,8 +17,7 @@ def gathered(
     layout: Layout, number: int, step: Step, windows: Sequence[Loaded], place: tuple[int, int]
 ) -> Batch | None:
     """None if the windows must be loaded again. `place` is the rank and the world size."""
-    count = -(-step.phase.batch_size // place[1])
-    spans = spans_in(step, windows, range(place[0] * count, (place[0] + 1) * count))
+    spans = spans_in(step, windows, step.rows_of(*place))
     checks = {loaded.window.chunks[loaded.window.places[span, 0]].is_intact for _, loaded, span in spans}
     if _pass(checks):  # before as well as after: reading a file that was cut kills the process
         try:

@@ -52,6 +52,11 @@ class Step(NamedTuple):
     dropped_rows: int = 0
     """Rows that `drop_last` passed over on the way here."""
 
+    def rows_of(self, rank: int, world_size: int) -> range:
+        """Every rank has equally many, so the last may reach past the step's end."""
+        count = -(-self.phase.batch_size // world_size)
+        return range(rank * count, (rank + 1) * count)
+
 
 class Timeline:
     """Remembers positions on its way, so that going back to a step, or on from a saved one, walks little."""
