@@ -7,7 +7,7 @@ from stepfeed.errors import warn
 
 
 class Notices:
-    """A count of faults by kind. `say` warns of the first fault of each kind, in the thread that calls it."""
+    """A count of faults by kind. `warn_pending` warns of the first fault of each kind, in the thread that calls it."""
 
     def __init__(self) -> None:
         self.counts = Counter[str]()
@@ -19,6 +19,11 @@ class Notices:
             self.counts[kind] += 1
             if self.counts[kind] == 1:
                 self._pending.append(message)
+
+    def mark_told(self, kind: str) -> None:
+        """Count a fault of which the caller has warned, so that nobody warns of its kind again."""
+        with self._lock:
+            self.counts[kind] += 1
 
     def warn_pending(self) -> None:
         while self._pending:

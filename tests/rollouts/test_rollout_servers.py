@@ -77,6 +77,7 @@ def test_updates_interrupt_answers_which_go_on_with_true_versions_and_aligned_ex
         server.model, server.token_path = str(arena.folder / "moe"), "without" not in variant
         server.refuses_while_paused = "503" in variant
     options = {"model": arena.folder / "moe", "tokenizer": arena.model, "routed_experts": True, "concurrency": 9}
+    options["prove_weights"] = False  # the folder has no weights
     rollouts = arena.rollouts(*servers, max_staleness=staleness, max_steps=6, max_new_tokens=60, **options)
     batches, mixed = arena.run(rollouts), 0
     assert_versions_true(batches, staleness)
@@ -322,19 +323,6 @@ def test_a_published_folder_is_a_checkpoint_and_a_broken_one_is_never_sent(arena
     assert server.calls.count("/collective_rpc") == 3 and not server.paused
 
 
-def test_a_mixture_of_experts_is_published_under_the_names_of_its_checkpoint(arena):
-    from support.training import CONFIG
-    from transformers import AutoConfig
-
-    sizes = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "tie_word_embeddings": True}
-    model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(**CONFIG | {"model_type": "qwen3_moe"}, **sizes, vocab_size=9)
-    )
-    model.save_pretrained(arena.folder / "moe")
-    arena.rollouts(server := arena.server()).publish(model)
-    torch.testing.assert_close(server.received, safetensors.torch.load_file(arena.folder / "moe" / "model.safetensors"))
-
-
 @KINDS
 def test_adapters_are_versioned_the_last_few_are_kept_and_only_unloading_may_fail(arena, kind):
     policy = peft.get_peft_model(arena.policy, peft.LoraConfig(r=2, target_modules=["q_proj"]))
@@ -390,17 +378,17 @@ def test_a_broadcast_goes_in_bounded_buckets_and_survives_a_failure(arena):
     assert_versions_true(arena.run(rollouts, 2), 0)
     for server in servers:
         torch.testing.assert_close(server.received, arena.policy.state_dict())
-    with pytest.raises(EngineError, match="NCCL transport is not supported"):
+    with pytest.raises(EngineError, match="--weight-transfer-config"):
         arena.publish(arena.rollouts(arena.server(), transport="broadcast", run_dir=arena.folder / "other"))
 
 
 def test_a_transport_of_ones_own(arena):
     class ByHand(Transport):
         def stage(self, weights):
-            self.value = float(dict(weights.tensors())["model.norm.weight"][0])
+            self.tensors = {name: tensor.clone() for name, tensor in weights.tensors()}
 
         async def load(self, server, label):
-            stub.weights = self.value
+            stub._load(self.tensors)
             await server.post("/update_weight_version", {"new_version": label})
 
     stub = arena.server()

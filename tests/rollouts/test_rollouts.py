@@ -78,14 +78,14 @@ def test_an_interrupted_answer_goes_on_under_the_new_weights(arena):
         shuffle=False,
         reward=collecting(episodes),
     )
-    decode = rollouts._tokenizer.decode
+    decode = rollouts._run.encoding.tokenizer.decode
 
     def slowly(ids):
         if len(ids) > 5:
             reached.set(), time.sleep(0.05 * (not rollouts.version))
         return decode(ids)
 
-    rollouts._tokenizer.decode = slowly
+    rollouts._run.encoding.tokenizer.decode = slowly
     next(rollouts), reached.wait(30)
     before = copy.deepcopy(arena.policy)
     shake(arena.policy, 0), rollouts.publish(arena.policy), next(rollouts)

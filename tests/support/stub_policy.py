@@ -1,12 +1,14 @@
 """A stand-in for a vLLM or SGLang server that generates.
 
-Its weights are one number, the first of the final norm. Each logprob is `-weights / 100`, so it shows which made it.
+For generating, its weights are one number, the first of the final norm. Each logprob is `-weights / 100`, so it shows
+which made it. The logprobs of a prompt are true: transformers computes them from the tensors that the stub has received.
 """
 
 import asyncio
 import base64
 import io
 import json
+import pickle
 import random
 import time
 from datetime import timedelta
@@ -15,6 +17,7 @@ from pathlib import Path
 import numpy as np
 import safetensors.torch
 import torch
+import transformers
 from aiohttp import web
 from torch.distributed import distributed_c10d as c10d
 
@@ -41,13 +44,16 @@ class StubPolicy(Served):
         self.answer, self.fault, self.failing = self._some_tokens, (lambda ids: None), {}
         self.logprobs, self.refuses_while_paused, self.token_path, self.admin_key = "raw", False, True, None
         self.calls, self.requests, self.running, self.most_running, self.busy_seconds = [], [], 0, 0, 0.0
-        self.received, self.buckets, self._groups = {}, [], {}
+        self.received, self.buckets, self._groups, self.bodies = {}, [], {}, {}
+        self.skips = lambda name: False  # the tensors that it takes and does not load
+        self.settings, self.noise, self.late_seconds, self.scored, self._dice = {}, 0.0, 0.0, 0, random.Random(0)
         self.reset()
         super().__init__([web.route("*", "/{path:.*}", self._handle)], port)
 
     def reset(self):
         """As after a restart."""
         self.weights, self.label, self.adapters, self.renamed = 1.0, "default", {}, None
+        self._loaded, self._adapter_files = {}, {}
         self._going, self._pausing = asyncio.Event(), asyncio.Event()
         self._going.set()
 
@@ -65,6 +71,7 @@ class StubPolicy(Served):
         generates = path in ("/generate", "/v1/completions", "/inference/v1/generate")
         if request.method == "POST" and not generates:
             self.calls.append(path)
+            self.bodies[path] = body
             if self.admin_key and request.headers.get("Authorization") != f"Bearer {self.admin_key}":
                 return _captured("error_admin_key_required", "sglang")
         if (status := self.failing.get(path)) is not None:
@@ -77,9 +84,26 @@ class StubPolicy(Served):
     async def _control(self, path, body):
         match path:
             case "/v1/models":
-                return {"data": [{"id": self.renamed or self.model, "owned_by": self.kind, "max_model_len": 4096}]}
+                card = {"id": self.renamed or self.model, "owned_by": self.kind, "max_model_len": 4096}
+                return {"data": [card, *({"id": name, "parent": self.model} for name in self.adapters)]}
             case "/weight_info" | "/model_info" | "/server_info" | "/health":
-                return {"weight_version": self.label, "tp_size": 1, "enable_deterministic_inference": True}
+                usual = {"weight_version": self.label, "tp_size": 1, "enable_deterministic_inference": True}
+                return usual | (self.settings if self.kind == "sglang" else {"vllm_config": self.settings})
+            case "/get_world_size":
+                return {"world_size": 1}
+            case "/init_weight_transfer_engine" if "master_port" in body["init_info"]:
+                self._groups["vllm"] = await asyncio.to_thread(Communicator, body["init_info"])
+            case "/update_weights":
+                assert self.paused and [call for call in self.calls if call.endswith("_weight_update")][-1].startswith(
+                    "/start"
+                )
+                info = body["update_info"]
+                if "ipc_handles_pickled" in info:  # of the test's own trainer
+                    handles = pickle.loads(base64.b64decode(info["ipc_handles_pickled"]))
+                    bucket = dict(zip(info["names"], [handle[self.gpu][0] for handle in handles], strict=True))
+                else:
+                    bucket = await asyncio.to_thread(_receive, self._groups["vllm"].group, info)
+                self._take_bucket(bucket)
             case "/pause" | "/pause_generation":
                 self._going.clear(), self._pausing.set()
             case "/resume" | "/continue_generation":
@@ -92,13 +116,18 @@ class StubPolicy(Served):
                 self.received = {
                     k: v for file in folder.glob("*.safetensors") for k, v in safetensors.torch.load_file(file).items()
                 }
-                self.weights, self.label = float(self.received[NORM][0]), body.get("weight_version", self.label)
+                self._load(self.received)
+                self.label = body.get("weight_version", self.label)
                 self.renamed = body.get("model_path")
             case "/update_weight_version":
                 self.label = body["new_version"]
             case "/v1/load_lora_adapter" | "/load_lora_adapter":
+                if body["lora_name"] in self.adapters:
+                    return web.json_response({"error": {"message": "it is there"}}, status=400)
                 self.received = safetensors.torch.load_file(Path(body["lora_path"], "adapter_model.safetensors"))
                 self.adapters[body["lora_name"]] = float(self.received[min(self.received)].flatten()[0])
+                config = json.loads(Path(body["lora_path"], "adapter_config.json").read_text())
+                self._adapter_files[body["lora_name"]] = self.received, config
             case "/v1/unload_lora_adapter" | "/unload_lora_adapter":
                 del self.adapters[body["lora_name"]]
             case "/init_weights_update_group":
@@ -107,12 +136,51 @@ class StubPolicy(Served):
                 assert self.paused and [call for call in self.calls if call.endswith("_weight_update")][-1].startswith(
                     "/begin"
                 )
-                self.buckets.append(bucket := await asyncio.to_thread(_receive, self._groups[body["group_name"]], body))
-                self.received |= bucket
-                self.weights = float(self.received[NORM][0]) if NORM in bucket else self.weights
+                self._take_bucket(await asyncio.to_thread(_receive, self._groups[body["group_name"]], body))
             case "/destroy_weights_update_group":
                 self._groups.pop(body["group_name"], None)
         return {"success": True}
+
+    def _take_bucket(self, bucket):
+        self.buckets.append(bucket)
+        self.received |= bucket
+        self._load(bucket)
+
+    def _load(self, tensors):
+        self._loaded |= {name: tensor for name, tensor in tensors.items() if not self.skips(name)}
+        self.weights = float(self._loaded[NORM][0]) if NORM in self._loaded else self.weights
+
+    def served_model(self, adapter=None):
+        """Its checkpoint with the tensors that it has loaded. Like vLLM, it skips an adapter's unknown layers."""
+        files = Path(self.model).glob("*.safetensors")
+        tensors = {name: one.float() for file in files for name, one in safetensors.torch.load_file(file).items()}
+        tensors |= {name: tensor.float() for name, tensor in self._loaded.items()}
+        config = transformers.AutoConfig.from_pretrained(self.model)
+        factors, lora = self._adapter_files.get(adapter, ({}, None))
+        for name, first in factors.items():
+            own = name.removeprefix("base_model.model.").replace("lora_A.", "")
+            if own in tensors and not self.skips(own) and own.split(".")[-2] in lora["target_modules"]:
+                change = factors[name.replace("lora_A", "lora_B")] @ first * lora["lora_alpha"] / lora["r"]
+                tensors[own] = tensors[own] + (change.T if lora["fan_in_fan_out"] else change)
+        has_vision = hasattr(config, "vision_config")
+        kinds = (
+            transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+            if has_vision
+            else transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        )
+        return kinds[type(config)].from_pretrained(None, config=config, state_dict=tensors, dtype=torch.float32)
+
+    @torch.no_grad()
+    def _score(self, ids, adapter):
+        self.scored += 1
+        logits = self.served_model(adapter)(input_ids=torch.tensor([ids]), use_cache=False).logits[0, :-1]
+        logprobs = logits.log_softmax(-1)[range(len(ids) - 1), ids[1:]].tolist()
+        pairs = [(token, one + self._dice.gauss(0, self.noise)) for token, one in zip(ids[1:], logprobs, strict=True)]
+        if self.kind == "sglang":
+            entries = [[None, ids[0], None], *([logprob, token, None] for token, logprob in pairs)]
+            return {"meta_info": {"finish_reason": {"type": "length"}, "input_token_logprobs": entries}}
+        entries = [None, *({token: {"logprob": logprob}} for token, logprob in pairs)]
+        return {"choices": [{"finish_reason": "length", "prompt_logprobs": entries}]}
 
     async def _generate(self, path, body):
         ids, options = (
@@ -121,13 +189,15 @@ class StubPolicy(Served):
         )
         if body.get("logprobs") == 1 or "top_logprobs_num" in body:
             return self._probed(options)
+        adapter = body.get("lora_path") or (body.get("model", self.model) != self.model and body["model"])
+        if "prompt_logprobs" in body or "logprob_start_len" in body:
+            return self._score(ids, adapter)
         urls = body.get("image_data") or [part["url"] for part in body.get("content_parts", ())]
         ids = self.expand(ids, urls) if urls else ids
         self.requests.append((ids, options, path))
         if self.paused and self.refuses_while_paused:
             return web.json_response({"error": "paused"}, status=503)
         await self._going.wait()
-        adapter = body.get("lora_path") or (body.get("model", self.model) != self.model and body["model"])
         if adapter and adapter not in self.adapters:
             return _captured("error_lora_after_unload")
         if isinstance(fault := self.fault(ids), str):
@@ -137,6 +207,7 @@ class StubPolicy(Served):
         weights, label = self.adapters[adapter] if adapter else self.weights, self.label
         made = await self._decode(len(tokens))
         reason = "abort" if made < len(tokens) else "stop" if tokens[-1] == EOS else "length"
+        await asyncio.sleep(self.late_seconds * (reason == "abort"))
         first = body.get("routed_experts_start_len", options.get("routed_experts_prompt_start"))
         read = [*ids, *tokens[:made]][:-1]
         experts = None if first is None else np.array([routed(*one) for one in enumerate(read)][first:], np.int32)
@@ -219,8 +290,25 @@ class _OwnName(str):
         return self.partition(" ")[0]
 
 
+class Communicator:
+    """Stands in for vLLM's NCCL communicator, on either side."""
+
+    disabled, device = False, torch.device("cpu")
+
+    def __init__(self, info):
+        rank, size = info.get("rank_offset", 0), info["world_size"]
+        store = c10d.TCPStore(info["master_address"], info["master_port"], size, not rank, timedelta(seconds=20))
+        self.group = c10d.ProcessGroupGloo(store, rank, size, timedelta(seconds=20))
+
+    def broadcast(self, tensor, src):
+        self.group.broadcast(tensor, src).wait()
+
+    def destroy(self):
+        self.group.abort()
+
+
 def _receive(group, body):
-    listed = zip(body["names"], body["dtypes"], body["shapes"], strict=True)
+    listed = zip(body["names"], body.get("dtypes") or body["dtype_names"], body["shapes"], strict=True)
     bucket = {name: torch.empty(shape, dtype=getattr(torch, dtype)) for name, dtype, shape in listed}
     for tensor in bucket.values():
         group.broadcast(tensor, 0).wait()

@@ -9,7 +9,16 @@ from stepfeed.checks import check_int
 from stepfeed.errors import ConfigError, brief
 
 
-def rank_in_group(group: Any) -> tuple[int, int]:
+def data_parallel_rank(rank: int | None, world_size: int | None, data_parallel: Any) -> tuple[int | None, int | None]:
+    """Return the rank and the world size that the arguments give, directly or as `data_parallel`."""
+    if data_parallel is None:
+        return rank, world_size
+    if rank is not None or world_size is not None:
+        raise ConfigError("data_parallel sets rank and world_size. Pass one or the others.")
+    return _rank_in_group(data_parallel)
+
+
+def _rank_in_group(group: Any) -> tuple[int, int]:
     """Return the rank and the world size in the data-parallel dimension of a `DeviceMesh`, or in a process group."""
     if hasattr(group, "get_local_rank"):
         if group.ndim != 1:

@@ -6,7 +6,7 @@ import os
 import threading
 import weakref
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -38,6 +38,14 @@ class Background:
     @property
     def usable(self) -> bool:
         return not self._stopped and self._pid == os.getpid()  # a forked child has none of the threads
+
+    @property
+    def is_running(self) -> bool:
+        return self._thread.is_alive()
+
+    def allow_threads(self, count: int) -> None:
+        """Let `asyncio.to_thread` run this many calls at once. Its default is a few more than there are cores."""
+        self._loop.set_default_executor(ThreadPoolExecutor(count, "stepfeed-play"))
 
     def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         """Start `work` as a job, from any thread."""

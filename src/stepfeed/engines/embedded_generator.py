@@ -3,7 +3,8 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ import torch
 from stepfeed.engines.decoding import Cohort, DecodingJob
 from stepfeed.engines.embedded_states import as_engine_error
 from stepfeed.engines.generation import GeneratedTokens, Request, Sampling
+from stepfeed.engines.tensor_names import find_name, is_in_tower
 from stepfeed.errors import ConfigError, StepfeedError, brief
 from stepfeed.workers.threads import Workers
 
@@ -32,6 +34,7 @@ class EmbeddedGenerator:
         self._model = model.eval().requires_grad_(False)
         self._thread = Workers(1)
         self._waiting = deque[DecodingJob]()
+        self._unclaimed: dict[Request, DecodingJob] = {}  # decoded with a cohort, and not yet asked for
         self._paused = False
         self._label: str | None = None
         self._position_bytes = _position_bytes(model)
@@ -44,9 +47,12 @@ class EmbeddedGenerator:
         return self._label
 
     async def generate(self, request: Request, adapter: str | None) -> GeneratedTokens:
-        job = DecodingJob(request)
-        self._waiting.append(job)
-        self._thread.submit(self._work)
+        if request.cohort:
+            job = self._job_in_cohort(request)
+        else:
+            job = DecodingJob(request)
+            self._waiting.append(job)
+            self._thread.submit(self._work)
         return await asyncio.wrap_future(job.future)
 
     async def pause(self) -> None:
@@ -63,16 +69,54 @@ class EmbeddedGenerator:
     def load(self, tensors: Iterable[tuple[str, torch.Tensor]], label: str) -> None:
         """Copy new weights into the model, while the engine is paused. A tied tensor needs only one of its names."""
         self._label = None
+        self._unclaimed = {}
         weights = self._model.state_dict(keep_vars=True)
         loaded = set()
         for name, tensor in tensors:
-            if name not in weights or weights[name].shape != tensor.shape:
-                raise ConfigError(f"The policy's {brief(name)} does not fit the model of the rollouts. Use one model.")
-            weights[name].data.copy_(tensor)
-            loaded.add(id(weights[name]))
-        if missing := [name for name, tensor in weights.items() if id(tensor) not in loaded]:
-            raise ConfigError(f"The policy has no {brief(missing[0])}, which the model of the rollouts has.")
+            own_name = find_name(name, weights)
+            if own_name is None or weights[own_name].shape != tensor.shape:
+                raise _misfit(name)
+            weights[own_name].data.copy_(tensor)
+            loaded.add(id(weights[own_name]))
+        for name, tensor in weights.items():
+            if id(tensor) not in loaded and not is_in_tower(name):  # a text-only policy has no tower
+                raise ConfigError(f"The policy has no {brief(name)}, which the model of the rollouts has.")
         self._label = label
+
+    def convert(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
+        """Yield a checkpoint's tensors with the model's names and layouts. transformers loads them into a copy."""
+        options = {"dtype": self._model.dtype, "output_loading_info": True, "ignore_mismatched_sizes": True}
+        copy, report = type(self._model).from_pretrained(
+            None, config=self._model.config, state_dict=dict(tensors), **options
+        )
+        for name in (*report["unexpected_keys"], *(name for name, *_ in report["mismatched_keys"])):
+            raise _misfit(name)
+        return ((name, tensor) for name, tensor in copy.state_dict().items() if name not in report["missing_keys"])
+
+    def _job_in_cohort(self, request: Request) -> DecodingJob:
+        """Return the request's job in a batch of its cohort and nothing else.
+
+        The last bits of a logit depend on the other rows of its batch. So the first request of a cohort decodes all
+        its seeds, whether or not the others have come, and the others then find their replies.
+        """
+        if _key(request) not in self._unclaimed:
+            jobs = [DecodingJob(request._replace(seed=seed)) for seed in request.cohort]
+            for job in jobs:
+                self._unclaimed.setdefault(_key(job.request), job)
+            self._thread.submit(partial(self._work_apart, jobs))
+        return self._unclaimed.pop(_key(request))
+
+    @torch.inference_mode()
+    def _work_apart(self, jobs: list[DecodingJob]) -> None:
+        try:
+            cohort = Cohort(self._model, jobs)
+            while cohort.jobs and not self._paused:
+                cohort.step()
+        except Exception as error:  # torch and transformers raise every kind
+            _fail(jobs, error)
+            return
+        for job in cohort.jobs:
+            job.end("abort")
 
     @torch.inference_mode()
     def _work(self) -> None:
@@ -88,9 +132,7 @@ class EmbeddedGenerator:
                     cohort.step()
                     jobs = cohort.jobs
         except Exception as error:  # torch and transformers raise every kind
-            for job in jobs + self._take_waiting():
-                if not job.future.done() and job.future.set_running_or_notify_cancel():
-                    job.future.set_exception(error if isinstance(error, StepfeedError) else as_engine_error(error))
+            _fail(jobs + self._take_waiting(), error)
             return
         for job in jobs + (self._take_waiting() if self._paused else []):
             job.end("abort")
@@ -112,6 +154,22 @@ class EmbeddedGenerator:
 
     def _take_waiting(self) -> list[DecodingJob]:
         return [self._waiting.popleft() for _ in range(len(self._waiting))]
+
+
+def _key(request: Request) -> Request:
+    """Return a hashable request that is equal for requests with equal replies."""
+    media: Any = request.media and request.media.key
+    return request._replace(ids=tuple(request.ids), is_over=None, media=media, unexpanded_ids=None)
+
+
+def _fail(jobs: list[DecodingJob], error: Exception) -> None:
+    for job in jobs:
+        if not job.future.done() and job.future.set_running_or_notify_cancel():
+            job.future.set_exception(error if isinstance(error, StepfeedError) else as_engine_error(error))
+
+
+def _misfit(name: str) -> ConfigError:
+    return ConfigError(f"The policy's {brief(name)} does not fit the model of the rollouts. Use one model.")
 
 
 def _most_positions(job: DecodingJob) -> int:

@@ -47,6 +47,9 @@ class Request(NamedTuple):
     media: EngineMedia | None = None
     unexpanded_ids: Sequence[int] | None = None  # `ids` with one marker in place of each image's placeholder
     continues: bool = False  # whether `ids` hold generated tokens
+    cohort: tuple[
+        int, ...
+    ] = ()  # if the reply must not depend on timing: the seeds to decode together, `seed` among them
 
 
 class DraftCounts(NamedTuple):

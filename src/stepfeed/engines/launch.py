@@ -28,7 +28,8 @@ class Launch:
     """The servers to start. `sglang:d4t2` is 4 servers of 2 tensor shards each, and `p` counts pipeline stages.
 
     `args` go to each server, and `env` to its environment. `python` is an interpreter that can import the server.
-    `devices` are GPU numbers; by default the last visible GPUs, which leaves the first GPUs to training.
+    `devices` are GPU numbers; by default the last visible GPUs, which leaves the first GPUs to training. Servers share
+    a GPU with training only if `devices` or a memory limit in `args` says so.
     """
 
     allocation: str
@@ -71,15 +72,20 @@ class LaunchedServers:
     """The running servers of a `Launch`."""
 
     def __init__(self, launch: Launch, settings: ServerSettings, logs: Path) -> None:
-        backend = BACKENDS[launch.backend]
-        flags = [*backend.flags(settings), *launch.args]  # the launch's own flags come later, and so win
+        devices_by_server = _devices(launch)
+        settings = settings._replace(shares_gpus=_shares_gpus(launch, devices_by_server, settings.takes_broadcasts))
+        arguments = BACKENDS[launch.backend].command(settings)
         self._launch = launch
+        self._takes_handles = settings.shares_gpus and settings.takes_broadcasts
         self._servers: list[_LaunchedServer] = []
         logs.mkdir(parents=True, exist_ok=True)
         try:
-            for number, (port, devices) in enumerate(zip(_free_ports(launch.size("d")), _devices(launch), strict=True)):
-                command = [launch.python, "-m", backend.module, "--host", "127.0.0.1", "--port", str(port)]
-                command += map(str, flags)
+            for number, (port, devices) in enumerate(
+                zip(_free_ports(launch.size("d")), devices_by_server, strict=True)
+            ):
+                # The launch's own flags come last, and so win.
+                parts = [launch.python, "-m", *arguments, "--host", "127.0.0.1", "--port", port, *launch.args]
+                command = list(map(str, parts))
                 self._start(command, devices, f"http://127.0.0.1:{port}", logs / f"server-{number}.log")
             self._await_health()
         except BaseException:
@@ -101,6 +107,8 @@ class LaunchedServers:
         environment = {name: value for name, value in os.environ.items() if not _TORCHRUN_VARIABLES.fullmatch(name)}
         environment |= dict.fromkeys(("VLLM_SERVER_DEV_MODE", "VLLM_ALLOW_RUNTIME_LORA_UPDATING"), "1")
         environment |= dict.fromkeys(("VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "HF_HUB_DISABLE_TELEMETRY"), "1")
+        if self._takes_handles:  # vLLM gets handles to GPU memory as a pickle
+            environment["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"
         environment |= {} if devices is None else {"CUDA_VISIBLE_DEVICES": devices}
         environment |= {name: str(value) for name, value in self._launch.env.items()}
         command = [sys.executable, "-I", str(Path(__file__).with_name("keeper.py")), str(os.getpid()), *command]
@@ -134,21 +142,46 @@ def _free_ports(count: int) -> list[int]:
         return [sockets.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
+def training_gpus() -> int:
+    """Return how many of this machine's first GPUs training uses: one for each of its ranks."""
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return int(ranks) if ranks.isdecimal() else 1
+
+
+def _visible_gpus() -> list[str]:
+    if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        return visible.split(",")
+    import torch
+
+    return list(map(str, range(torch.cuda.device_count())))
+
+
 def _devices(launch: Launch) -> Sequence[str | None]:
     """Return each server's CUDA_VISIBLE_DEVICES, or None for each on a machine without GPUs."""
     per_server = launch.size("t") * launch.size("p")
     needed = launch.size("d") * per_server
-    devices = launch.devices
-    if devices is None:
-        if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
-            devices = visible.split(",")
-        else:
-            import torch
-
-            devices = range(torch.cuda.device_count())
-        if not devices:
-            return [None] * launch.size("d")
+    devices = _visible_gpus() if launch.devices is None else launch.devices
+    if launch.devices is None and not devices:
+        return [None] * launch.size("d")
     if len(devices) < needed:
         raise ConfigError(f"{launch.allocation} needs {needed} GPUs, and there are {len(devices)}. Lower it.")
     chosen = list(map(str, devices))[-needed:]
     return [",".join(chosen[start : start + per_server]) for start in range(0, needed, per_server)]
+
+
+def _shares_gpus(launch: Launch, devices_by_server: Sequence[str | None], takes_broadcasts: bool) -> bool:
+    """Return whether the servers are on training's GPUs. Raise if that was not meant, or cannot work."""
+    chosen = {device for devices in devices_by_server if devices for device in devices.split(",")}
+    shared = chosen.intersection(_visible_gpus()[: training_gpus()]) if chosen else set()
+    limits_memory = any(str(flag).startswith(BACKENDS[launch.backend].memory_flag) for flag in launch.args)
+    if shared and launch.devices is None and not limits_memory:
+        raise ConfigError(
+            f"{launch.allocation} would take the GPU(s) {sorted(shared)}, on which training runs. Use fewer servers or "
+            "ranks. If they are meant to share, name the GPUs in the launch's devices."
+        )
+    if shared and takes_broadcasts and (launch.backend != "vllm" or shared != chosen):
+        raise ConfigError(
+            "A broadcast reaches servers that share GPUs with training only if they are vLLM, and share all their "
+            "GPUs. Change the launch's devices, or use the disk transport."
+        )
+    return bool(shared)

@@ -4,12 +4,13 @@ import asyncio
 import os
 import re
 from abc import abstractmethod
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
-from stepfeed.engines.engine import Refused
+from stepfeed.engines.engine import Invalid, Refused
 from stepfeed.engines.generation import Generator, Request, Sampling
 from stepfeed.engines.model import Model
 from stepfeed.engines.server import Forbidden, NotFound, Server
@@ -43,6 +44,16 @@ class WeightVersion(msgspec.Struct):
     version: str
 
 
+class ServerFacts(NamedTuple):
+    """What a server says about how it holds its weights. The defaults stand for a server that does not say."""
+
+    dtype: str | None = None  # as torch names it
+    quantization: str | None = None
+    has_own_drafter: bool = False  # whether a checkpoint from disk would go to a separate drafter too
+    adapts_towers: bool = False  # whether it applies a LoRA to a vision tower
+    transfer_backend: str | None = None  # of vLLM's weight-transfer interface
+
+
 async def fetch_card(server: Server, model: Model, served_name: str | None) -> Card:
     """Return the card under which the server serves `model`, or raise `EngineError` if it serves another model."""
     try:
@@ -63,6 +74,7 @@ class RemoteGenerator(Generator):
     """The client of a server that generates. Weight transports work with these clients."""
 
     kind: str  # its name in BACKENDS
+    facts = ServerFacts()
     _temperature_advice: str  # how to get logprobs that include the temperature
     _always_penalises_logprobs = False  # even where the logprobs leave the temperature out
     _label_path: str
@@ -75,7 +87,18 @@ class RemoteGenerator(Generator):
         self._model = model
 
     async def greet(self) -> None:
-        """Read the server's settings, if this client needs them."""
+        """Read the server's settings."""
+
+    async def score(self, ids: Sequence[int], adapter: str | None) -> list[float] | None:
+        """Return the logprob of each id but the first, or None if the server does not give them."""
+        try:
+            return await self._prompt_logprobs(ids, adapter)
+        except (Refused, Invalid):
+            return None
+        except NotFound:
+            if adapter:  # the server has restarted
+                raise
+            return None
 
     async def post(self, path: str, body: object = None) -> Any:
         """Make a control call with the admin key. Return the reply's JSON, or else its text."""
@@ -92,9 +115,10 @@ class RemoteGenerator(Generator):
         """Load a LoRA adapter. vLLM's `load_inplace` is no use: it reads the folder again at every token."""
         try:
             await self.post(f"{self._adapter_prefix}/load_lora_adapter", {"lora_name": name, "lora_path": folder})
-        except Refused as failure:
-            # A server that lived through an outage says that it has the adapter already. No name is used twice.
-            if "already" not in str(failure):
+        except Refused:
+            # A server that lived through an outage has the adapter already. No name is used twice.
+            cards = await self._server.call("/v1/models", None, _Cards)
+            if all(card.id != name for card in cards.data):
                 raise
 
     async def unload_adapter(self, name: str) -> None:
@@ -144,6 +168,13 @@ class RemoteGenerator(Generator):
     @abstractmethod
     async def load_folder(self, folder: str, label: str) -> None:
         """Load a checkpoint while paused, forget the old weights' prefixes, and take the label."""
+
+    @abstractmethod
+    async def workers(self) -> int:
+        """Return how many of the server's processes receive a broadcast."""
+
+    @abstractmethod
+    async def _prompt_logprobs(self, ids: Sequence[int], adapter: str | None) -> list[float]: ...
 
     @abstractmethod
     async def _best_logprob(self, sampling: Sampling) -> float:

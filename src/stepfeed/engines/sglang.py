@@ -1,7 +1,7 @@
 """Generates with a stock SGLang server."""
 
 import base64
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -11,8 +11,11 @@ import numpy as np
 from stepfeed.documents import Array
 from stepfeed.engines.engine import Invalid, Refused
 from stepfeed.engines.generation import DraftCounts, GeneratedTokens, Request, Sampling
-from stepfeed.engines.remote import RemoteGenerator, WeightVersion
+from stepfeed.engines.remote import RemoteGenerator, ServerFacts, WeightVersion
 from stepfeed.engines.server import Forbidden, NotFound
+from stepfeed.errors import EngineError
+
+_DTYPES = {"half": "float16", "float": "float32", "auto": None}
 
 
 class _Finish(msgspec.Struct):
@@ -26,6 +29,7 @@ class _Meta(msgspec.Struct):
 
     finish_reason: _Finish
     prompt_tokens: int | None = None
+    input_token_logprobs: list[tuple[float | None, int, Any]] | None = None
     output_token_logprobs: list[tuple[float, int, Any]] | None = None
     output_top_logprobs: list[list[tuple[float, int, Any]] | None] | None = None
     weight_versions: list[WeightVersion] | None = None
@@ -90,7 +94,6 @@ class Sglang(RemoteGenerator):
         await self.post("/update_weights_from_disk", {"model_path": folder, "weight_version": label})
 
     async def workers(self) -> int:
-        """Return how many of the server's processes receive a broadcast."""
         if any(self._settings.get(name, 1) != 1 for name in ("pp_size", "dp_size")):
             raise Refused(f"{self.name} has pipeline or data parallelism, and a broadcast reaches only tensor shards")
         return int(self._settings.get("tp_size", 1))
@@ -98,6 +101,31 @@ class Sglang(RemoteGenerator):
     async def greet(self) -> None:
         with suppress(Forbidden, NotFound):
             self._settings = await self._server.call("/server_info", None, dict[str, Any], admin=True)
+        settings = self._settings
+        drafter = settings.get("speculative_draft_model_path")
+        self.facts = ServerFacts(
+            dtype=_DTYPES.get(settings.get("dtype", "auto"), settings.get("dtype")),
+            quantization=settings.get("quantization") or settings.get("torchao_config") or None,
+            has_own_drafter=bool(drafter) and drafter != settings.get("model_path"),
+        )
+
+    def _check_context(self, request: Request) -> None:
+        """SGLang's limits are lower than its context if its cache is small, and lower again for a prompt."""
+        super()._check_context(request)
+        longest = self._settings.get("max_req_len")
+        longest_prompt = self._settings.get("max_req_input_len")
+        size = len(request.ids)
+        if (longest and size + request.max_new_tokens > longest) or (longest_prompt and size > longest_prompt):
+            raise EngineError(
+                f"{self.name} takes {longest} tokens in all, and {longest_prompt} in a prompt. Raise its "
+                "--context-length or --max-total-tokens until both are above seq_len."
+            )
+
+    async def _prompt_logprobs(self, ids: Sequence[int], adapter: str | None) -> list[float]:
+        body = _body(Request(ids, Sampling(), 1, 0)) | {"logprob_start_len": 0}
+        reply = await self._server.call("/generate", body | ({"lora_path": adapter} if adapter else {}), _Reply)
+        entries = (reply.meta_info.input_token_logprobs or [])[1:]
+        return [float("nan") if logprob is None else logprob for logprob, _, _ in entries]
 
     async def _best_logprob(self, sampling: Sampling) -> float:
         body = _body(Request([self._model.vocabulary // 2], sampling, 1, 0)) | {"top_logprobs_num": 1}

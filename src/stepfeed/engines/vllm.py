@@ -2,6 +2,7 @@
 
 import base64
 import io
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Annotated, Any
 
@@ -9,9 +10,9 @@ import msgspec
 import numpy as np
 
 from stepfeed.documents import Array
-from stepfeed.engines.engine import Invalid
+from stepfeed.engines.engine import Failure, Invalid
 from stepfeed.engines.generation import DraftCounts, GeneratedTokens, Request, Sampling
-from stepfeed.engines.remote import RemoteGenerator, WeightVersion
+from stepfeed.engines.remote import RemoteGenerator, ServerFacts, WeightVersion
 from stepfeed.engines.server import Forbidden, NotFound
 from stepfeed.errors import EngineError
 
@@ -34,12 +35,19 @@ class _Logprobs(msgspec.Struct):
     top_logprobs: list[dict[str, float]] = []
 
 
+class _PromptLogprob(msgspec.Struct):
+    """The logprob of one token of a prompt."""
+
+    logprob: float
+
+
 class _Choice(msgspec.Struct):
     """One generated sequence."""
 
     finish_reason: str
     token_ids: list[int] | None = None
     logprobs: _Logprobs | None = None
+    prompt_logprobs: list[dict[int, _PromptLogprob] | None] | None = None
     weight_versions: list[WeightVersion] | None = None
     routed_experts: str | None = None
 
@@ -76,6 +84,22 @@ class Vllm(RemoteGenerator):
     _temperature_advice = "Start it with --logprobs-mode processed_logprobs"
     _path = _TOKENS  # until the server turns out to have only `_COMPLETIONS`
 
+    async def greet(self) -> None:
+        config: Any = None
+        with suppress(Forbidden, Failure):  # only a server in development mode tells
+            info = await self._server.call("/server_info?config_format=json", None, dict[str, Any], admin=True)
+            config = info.get("vllm_config")
+        if isinstance(config, dict):
+            model, lora, transfer = (
+                config.get(f"{name}_config") or {} for name in ("model", "lora", "weight_transfer")
+            )
+            self.facts = ServerFacts(
+                dtype=str(model.get("dtype") or "").removeprefix("torch.") or None,
+                quantization=model.get("quantization"),
+                adapts_towers=bool(lora.get("enable_tower_connector_lora")),
+                transfer_backend=transfer.get("backend"),
+            )
+
     async def generate(self, request: Request, adapter: str | None) -> GeneratedTokens:
         self._check_context(request)
         reply = await self._ask(request, adapter or self._card.id)
@@ -106,8 +130,21 @@ class Vllm(RemoteGenerator):
 
     async def load_folder(self, folder: str, label: str) -> None:
         await self.post("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": folder}})
+        await self.take_label(label)
+
+    async def take_label(self, label: str) -> None:
+        """Forget the old weights' prefixes, and name the new weights."""
         await self.post("/reset_prefix_cache")
         await self.post("/update_weight_version", {"new_version": label})
+
+    async def workers(self) -> int:
+        return int((await self._server.call("/get_world_size", None, dict[str, Any], admin=True))["world_size"])
+
+    async def _prompt_logprobs(self, ids: Sequence[int], adapter: str | None) -> list[float]:
+        body = {"model": adapter or self._card.id, "prompt": ids, "max_tokens": 1, "prompt_logprobs": 0}
+        [choice] = (await self._server.call(_COMPLETIONS, body, _Reply)).choices
+        pairs = zip(ids, choice.prompt_logprobs or [], strict=False)
+        return [by_token[token].logprob for token, by_token in pairs if by_token and token in by_token]
 
     async def _ask(self, request: Request, model: str) -> _Reply:
         sampling = _sampling_params(request)

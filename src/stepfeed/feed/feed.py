@@ -12,13 +12,13 @@ from stepfeed.batch.notebook import table
 from stepfeed.checks import check_choice, check_count, check_flag, check_fraction, check_int
 from stepfeed.config import schedules
 from stepfeed.config.feed import FeedConfig
-from stepfeed.config.ranks import find_rank, rank_in_group
+from stepfeed.config.ranks import data_parallel_rank, find_rank
 from stepfeed.config.recipe import Recipe
 from stepfeed.documents import Span
 from stepfeed.encode.decontamination.evaluation import evaluation_sources
 from stepfeed.encode.images.encoder import MOST_PIXELS
 from stepfeed.encode.options import EncodingOptions
-from stepfeed.errors import ConfigError, brief
+from stepfeed.errors import brief
 from stepfeed.feed.cursor import Cursor
 from stepfeed.feed.iteration import Iteration
 from stepfeed.feed.stats import ContaminatedRecord
@@ -89,10 +89,7 @@ class Feed:
         prefetch: int = 1,
         tensors: str = "torch",
     ) -> None:
-        if data_parallel is not None:
-            if rank is not None or world_size is not None:
-                raise ConfigError("data_parallel sets rank and world_size. Pass one or the others.")
-            rank, world_size = rank_in_group(data_parallel)
+        rank, world_size = data_parallel_rank(rank, world_size, data_parallel)
         find_rank(rank, world_size)
         named = named_sources(sources)
         terms = schedules.first_terms(named, batch_size, seq_len)

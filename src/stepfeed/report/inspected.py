@@ -74,11 +74,11 @@ class InspectedRecipe:
             with self.pipeline(**feed_overrides) as pipeline:
                 yield StepReader(pipeline.rows, pipeline.tokenizer, pipeline.config.skipped_steps)
             return
-        from stepfeed.rollouts.rollouts import parts_of
+        from stepfeed.rollouts.rollouts import run_of
         from stepfeed.rollouts.window import EpisodeWindow, entry_of
 
         with self.rollouts() as rollouts:
-            _, journal, encoding = parts_of(rollouts)
+            journal, encoding = run_of(rollouts).journal, run_of(rollouts).encoding
             yield StepReader(
                 lambda step: EpisodeWindow(journal, entry_of(journal, step)).step_rows(), encoding.tokenizer
             )

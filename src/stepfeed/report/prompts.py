@@ -13,9 +13,10 @@ from stepfeed.pipeline.window import LoadedWindow
 from stepfeed.report.figures import Findings
 from stepfeed.report.inspected import InspectedRecipe
 from stepfeed.report.scan import Scan, ScanOptions, StreamResult, scan_splits
-from stepfeed.rollouts.client import GenerationSettings
+from stepfeed.rollouts.arguments import describe_bias
+from stepfeed.rollouts.generating import GenerationSettings
 from stepfeed.rollouts.prompts import RECORD, Prompts
-from stepfeed.rollouts.rollouts import parts_of
+from stepfeed.rollouts.rollouts import run_of
 from stepfeed.rollouts.steps import attachments_of
 
 
@@ -57,7 +58,7 @@ class PromptScan(Scan):
 
 def check_prompts(findings: Findings, inspected: InspectedRecipe, options: ScanOptions) -> None:
     with inspected.rollouts() as rollouts, ExitStack() as stack:
-        setup, _, _ = parts_of(rollouts)
+        setup = run_of(rollouts).setup
         splits = [setup.prompts]
         if held_out := inspected.recipe.section("train", None).get("val_sources"):
             splits.append(stack.enter_context(closing(setup.prompts.held_out(inspected.recipe.sources(held_out)))))
@@ -70,5 +71,7 @@ def check_prompts(findings: Findings, inspected: InspectedRecipe, options: ScanO
         findings.seq_len = setup.generation.seq_len
         if setup.group_size == 1:
             findings.add("warning", "A group of one episode has no advantage. Raise group_size.")
+        if bias := describe_bias(setup.generation.sampling):
+            findings.add("warning", bias)
         if findings.ok and rollouts.progress() is not None:
             findings.steps = rollouts.num_steps()

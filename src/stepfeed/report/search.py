@@ -159,12 +159,13 @@ class RecordSearch:
 
 def search_journal(rollouts: "Rollouts", file: str, line: int, max_steps: int) -> list[Match]:
     """Return the spans of a prompt's episodes in the first `max_steps` steps of the journal that have any."""
-    from stepfeed.rollouts.rollouts import parts_of
+    from stepfeed.rollouts.rollouts import run_of
 
-    setup, journal, _ = parts_of(rollouts)
-    file = _resolve_path(file, setup.prompts.pipeline)
+    journal = run_of(rollouts).journal
+    file = _resolve_path(file, run_of(rollouts).setup.prompts.pipeline)
     matches: list[Match] = []
-    for step in itertools.takewhile(lambda step: journal.read_entry(step) is not None, itertools.count()):
+    first = journal.first_step()
+    for step in itertools.takewhile(lambda step: journal.read_entry(step) is not None, itertools.count(first)):
         matches += [Match(step, span) for span in rollouts.explain(step) if (span.file, span.line) == (file, line)]
         if len({match.step for match in matches}) == max_steps:
             break

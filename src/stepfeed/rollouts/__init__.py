@@ -3,6 +3,7 @@
 from stepfeed.engines.launch import Launch
 from stepfeed.rollouts.client import Client
 from stepfeed.rollouts.episode import Episode
+from stepfeed.rollouts.evaluation import Evaluation
 from stepfeed.rollouts.groups import rewards_differ
 from stepfeed.rollouts.journal import Rejection
 from stepfeed.rollouts.rollouts import Rollouts
@@ -18,6 +19,7 @@ __all__ = [
     "Disk",
     "Episode",
     "EpisodeSpan",
+    "Evaluation",
     "Launch",
     "Lora",
     "Rejection",

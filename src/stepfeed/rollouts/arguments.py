@@ -13,9 +13,12 @@ from stepfeed.encode.chat.prompts import PromptEncoder
 from stepfeed.encode.tokenizer.base import Tokenizer
 from stepfeed.encode.transforms.transform import callable_name
 from stepfeed.encode.unread import warnings_for
+from stepfeed.engines.generation import Sampling
 from stepfeed.engines.launch import Launch
 from stepfeed.engines.model import Model
 from stepfeed.errors import BadRecord, ConfigError, DataError, brief, warn
+from stepfeed.notices import Notices
+from stepfeed.rollouts.actor import doubt
 from stepfeed.rollouts.prompts import Prompts
 from stepfeed.rollouts.weights.broadcast import Broadcast
 from stepfeed.rollouts.weights.folders import Disk, Lora
@@ -45,6 +48,24 @@ def check_top_p(given: object) -> float:
     if not 0 < top_p <= 1:
         raise ConfigError(f"top_p must be above 0 and at most 1, not {top_p}.")
     return top_p
+
+
+def describe_bias(sampling: Sampling) -> str | None:
+    """Return a warning if tokens are drawn from another distribution than the one whose logprobs the batches hold."""
+    is_set = {
+        "top_p": sampling.top_p < 1,
+        "top_k": sampling.top_k is not None,
+        "frequency_penalty": sampling.frequency_penalty,
+        "min_new_tokens": sampling.min_new_tokens,
+    }
+    names = " and ".join(name for name, value in is_set.items() if value)
+    if not names or not sampling.temperature:
+        return None
+    return (
+        f"With {names}, the policy gradient is biased: tokens are drawn from a changed distribution, but their "
+        "logprobs are those of the whole one, and no weight can make up for tokens that are never drawn. "
+        "Leave that out for an unbiased gradient. Temperature is accounted for."
+    )
 
 
 def stop_texts(given: object) -> tuple[str, ...]:
@@ -86,7 +107,7 @@ def check_run_dir(given: object) -> Path:
     return Path(given).expanduser().absolute()
 
 
-def check_first_prompt(prompts: Prompts, prompter: PromptEncoder) -> None:
+def check_first_prompt(prompts: Prompts, prompter: PromptEncoder, notices: Notices) -> None:
     """Raise if none of the first prompts is valid, so that a file of the wrong shape fails before servers start."""
     errors = []
     for prompt in filter(None, map(prompts.at, range(_FIRST_PROMPTS))):
@@ -94,7 +115,8 @@ def check_first_prompt(prompts: Prompts, prompter: PromptEncoder) -> None:
             counts = Counter[str]()
             prompter.encode_prompt(prompt.fields, prompt.data, counts)
             for text in warnings_for(counts, prompts.ignored_fields[prompt.source]):
-                warn(f"In source {prompt.source!r}: {text}")
+                notices.mark_told(doubt(prompt.source, text))
+                warn(doubt(prompt.source, text))
             return
         except BadRecord as bad:
             errors.append(DataError(bad.reason, prompt.file, prompt.line))

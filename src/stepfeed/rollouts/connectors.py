@@ -13,8 +13,8 @@ from stepfeed.engines.model import Model
 from stepfeed.engines.remote import fetch_card
 from stepfeed.engines.server import Connection, Server
 from stepfeed.errors import optional
-from stepfeed.rollouts.client import GenerationSettings
-from stepfeed.rollouts.fleet import EngineConnector
+from stepfeed.rollouts.generating import GenerationSettings
+from stepfeed.rollouts.replicas import EngineConnector
 
 
 class ServerConnector:
@@ -59,6 +59,14 @@ class EmbeddedConnector:
         pass
 
 
+class Updates(NamedTuple):
+    """How launched servers will get their weights."""
+
+    adapters: int  # how many may be in use at once
+    adapts_towers: bool
+    takes_broadcasts: bool
+
+
 class EngineSettings(NamedTuple):
     """The arguments of `Rollouts` that say which engines generate."""
 
@@ -78,16 +86,23 @@ class EngineSettings(NamedTuple):
         connection = self.connection._replace(admin_key=admin_key or self.connection.admin_key)
         return ServerConnector(Server(url, connection), self.model, self.served_name)
 
-    def start(self, logs: Path, needs: GenerationSettings, adapters: int, stack: ExitStack) -> list[EngineConnector]:
+    def start(self, logs: Path, needs: GenerationSettings, updates: Updates, stack: ExitStack) -> list[EngineConnector]:
         """Return a connector for each engine. Servers that this launches end with `stack`."""
         if self.are_embedded:
             return [EmbeddedConnector(self.model, self.device)]
         connectors = list(map(self.connector, self.urls))
         if self.launch is not None:
             admin_key = self.connection.admin_key or secrets.token_urlsafe()
-            sizes = self.launch.size("t"), self.launch.size("p")
-            is_tempered = needs.sampling.temperature not in (0, 1)
-            settings = ServerSettings(self.model.name, admin_key, *sizes, adapters, needs.routed_experts, is_tempered)
+            settings = ServerSettings(
+                model=self.model.name,
+                revision=self.model.revision,
+                admin_key=admin_key,
+                tensor_shards=self.launch.size("t"),
+                pipeline_stages=self.launch.size("p"),
+                routed_experts=needs.routed_experts,
+                is_tempered=needs.sampling.temperature not in (0, 1),
+                **updates._asdict(),
+            )
             launched = LaunchedServers(self.launch, settings, logs)
             stack.callback(launched.close)
             connectors += [self.connector(url, admin_key) for url in launched.urls]

@@ -3,56 +3,31 @@
 import asyncio
 import heapq
 import itertools
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Protocol, TypeVar
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
+from stepfeed.batch.arrays import import_torch
+from stepfeed.documents import Array
 from stepfeed.engines.background import LAST_SECONDS, Background
 from stepfeed.engines.engine import Failure, Invalid, Refused, Unavailable
 from stepfeed.engines.generation import GeneratedTokens, Generator, Request, Sampling
 from stepfeed.engines.pool import EnginePool
 from stepfeed.errors import EngineError, StepfeedError, brief
 from stepfeed.notices import Notices
+from stepfeed.rollouts.replicas import CONTROL_SECONDS, UNKNOWN, EngineConnector, Replica, with_timeout
+from stepfeed.rollouts.weights.proof import Claim, Proof
 from stepfeed.rollouts.weights.transports import Servers, Transport
 from stepfeed.rollouts.weights.weights import Weights
+from stepfeed.workers.threads import result_of
 
-T = TypeVar("T")
-
-_CONTROL_SECONDS = 60.0  # the timeout of calls that do no real work
-_DRAIN_SECONDS = 2.0  # how long a request may outlive a pause
+_LATE_SECONDS = 10.0  # after an update, the requests from before it are given up once none has ended for this long
 _PING_SECONDS = 5.0  # the time between two pings of a busy server
-_UNKNOWN = "unknown"
-
-
-class EngineConnector(Protocol):
-    """The way to reach one engine. `connect` makes the handshake."""
-
-    name: str
-
-    async def connect(self) -> Generator: ...
-    async def ping(self) -> None: ...
-    async def close(self) -> None: ...
-
-
-@dataclass(eq=False)
-class Replica:
-    """One member of the fleet: an engine, its running requests, and what is known about its weights."""
-
-    connector: EngineConnector
-    join_fleet: Callable[["Replica"], Awaitable[None]]
-    engine: Generator | None = None  # None while it is not connected
-    label: str | None = _UNKNOWN  # the label of its weights, or None for the weights that it started with
-    was_tried: bool = False  # whether a connection was ever attempted
-    was_updated: bool = False  # whether an update has ever begun to overwrite its weights
-    requests: set[asyncio.Task[GeneratedTokens]] = field(default_factory=set)
-
-    async def greet(self) -> None:
-        await self.join_fleet(self)
-
-    async def close(self) -> None:
-        await self.connector.close()
+_PROOF_SECONDS = 600.0  # the proof's request may wait behind running requests, or for kernels to compile
+_NOTHING = GeneratedTokens([], [], "abort")
 
 
 @dataclass(eq=False)
@@ -65,12 +40,15 @@ class Fleet:
     vocabulary: int
     retries: int
     notices: Notices
+    proof: Proof | None  # None for the embedded engine, and if the user has turned it off
 
     def __post_init__(self) -> None:
         self._replicas: dict[str, Replica] = {}
         self._pool = EnginePool[Replica]([], self.background, self.retries, self._report_retry)
         self._version = 0
         self._label: str | None = None  # the label of the current weights, or None until an update succeeds
+        self._weights: Weights | None = None  # those weights, whose tensors have all been read
+        self._claim: Claim | None = None
         self._reply_count = self._pause_count = 0
         self._change_lock = asyncio.Lock()  # held while weights change, or a replica joins or leaves
         self._paused = False
@@ -91,7 +69,7 @@ class Fleet:
         async with self._change_lock:
             replica = self._replicas.pop(name)
             self._pool.remove(replica)
-            _disconnect(replica)
+            replica.disconnect()
 
     async def generate(
         self, request: Request, priority: int, preferred: Replica | None
@@ -105,9 +83,8 @@ class Fleet:
                 turn = asyncio.Future[None]()
                 heapq.heappush(self._waiting, (priority, next(self._arrivals), turn))
                 await turn
-            version = self._version
             try:
-                return await self._generate_on(replica, request), version, replica
+                return *await self._generate_on(replica, request), replica
             except Unavailable as failure:
                 failures.append(failure)
                 reply_counts.append(self._reply_count)
@@ -121,17 +98,24 @@ class Fleet:
                 raise Refused(str(outage)) from None
             raise
 
-    def publish(self, weights: Weights) -> None:
-        """Give the engines new weights. The trainer's thread sends them while `_update` holds the engines paused."""
+    def publish(self, weights: Weights, logprobs: Array | None) -> None:
+        """Give the engines new weights. The trainer's thread sends them while `_update` holds the engines paused.
+
+        `logprobs` are the trainer's, of the proof's tokens.
+        """
+        outages = result_of(self.background.submit(self._prepare_update(weights)))
         self.transport.stage(weights)
         ready: Future[Servers] = Future()
         sent: Future[bool] = Future()
+        claim: Future[Claim] = Future()
         succeeded = False
-        update = self.background.submit(self._update(weights, ready, sent))
+        update = self.background.submit(self._update(weights, outages, ready, sent, claim))
         try:
             wait([ready, update], return_when=FIRST_COMPLETED)
             if ready.done() and ready.result():
                 self.transport.send(weights, ready.result())
+                if self.proof is not None:
+                    claim.set_result(self.proof.claim(weights, logprobs))
                 succeeded = True
         finally:
             sent.set_result(succeeded)
@@ -146,9 +130,11 @@ class Fleet:
         with suppress(TimeoutError):
             await asyncio.wait_for(self.transport.close(Servers(engines, self.background)), LAST_SECONDS)
 
-    async def _generate_on(self, replica: Replica, request: Request) -> GeneratedTokens:
+    async def _generate_on(self, replica: Replica, request: Request) -> tuple[GeneratedTokens, int]:
+        """Return the replica's reply, and the version of the weights that made it."""
         engine = replica.engine
         label = self._label
+        version = self._version
         pauses_before = self._pause_count
         if engine is None or replica.label != label:
             raise Unavailable(f"{replica.connector.name} does not have the current weights")
@@ -158,16 +144,26 @@ class Fleet:
             await asyncio.wait([task])
         finally:
             task.cancel()
+            is_late = task in replica.late
             replica.requests.discard(task)
+            replica.late.discard(task)
         interrupted = self._pause_count != pauses_before and replica.engine is engine
-        # A paused server holds a late request, or answers 503.
-        if interrupted and (task.cancelled() or isinstance(task.exception(), Unavailable)):
-            return GeneratedTokens([], [], "abort")
+        if interrupted and task.cancelled():
+            return self._lose_reply(), version
+        if interrupted and isinstance(task.exception(), Unavailable):  # a paused server may answer 503
+            return _NOTHING, version
         try:
             if task.cancelled():
                 raise Unavailable(f"{engine.name} stopped answering, or left")
             generated = task.result().checked(request, self.vocabulary, engine.name)
-            if wrong := generated.labels - {"default" if self.transport.adapter_only or label is None else label}:
+            expected = "default" if self.transport.adapter_only or label is None else label
+            # A paused server may also hold a request, and answer it with the new weights.
+            if is_late and generated.labels == {self._label} != {label} and replica.label == self._label:
+                return generated, self._version
+            was_aborted = generated.reason == "abort" and self._pause_count == pauses_before + 1
+            if is_late and generated.labels != {expected} and (generated.labels or not was_aborted):
+                return self._lose_reply(), version
+            if wrong := generated.labels - {expected}:
                 raise Unavailable(f"{engine.name} generated with the weights {brief(min(wrong))}, not with this run's")
         except Unavailable:
             if replica.engine is engine:
@@ -175,17 +171,25 @@ class Fleet:
             raise
         if not (generated.tokens or interrupted):
             raise Invalid(f"{engine.name} aborted a request before its first token")
+        if generated.reason == "length" and len(generated.tokens) < request.max_new_tokens:
+            message = f"{engine.name} has cut an answer short of max_new_tokens. Raise its limits on length and cache."
+            self.notices.add("cut_by_server", message)
         self._reply_count += 1
-        return generated
+        return generated, version
+
+    def _lose_reply(self) -> GeneratedTokens:
+        """Count a request that outlived an update, and whose tokens could be of either version. It is made again."""
+        self.notices.mark_told("lost_replies")
+        return _NOTHING
 
     async def _connect(self, replica: Replica) -> Generator:
         replica.engine = None
         replica.was_tried = True
-        engine = await _with_timeout(replica.connector.name, replica.connector.connect())
+        engine = await with_timeout(replica.connector.name, replica.connector.connect())
         with suppress(StepfeedError):  # a killed run may have left the engine paused
             if not self._paused:
-                await _with_timeout(engine.name, engine.resume())
-        await _with_timeout(engine.name, engine.check_logprobs(self.sampling), 5 * _CONTROL_SECONDS)
+                await with_timeout(engine.name, engine.resume())
+        await with_timeout(engine.name, engine.check_logprobs(self.sampling), 5 * CONTROL_SECONDS)
         return engine
 
     async def _join(self, replica: Replica) -> None:
@@ -193,7 +197,7 @@ class Fleet:
         engine = replica.engine or await self._connect(replica)
         adapter_only = self.transport.adapter_only
         async with self._change_lock:
-            loaded = await _with_timeout(engine.name, engine.label())
+            loaded = await with_timeout(engine.name, engine.label())
             if replica.was_updated and self._label is None:
                 raise EngineError(f"A failed update has left {engine.name} with unknown weights. Publish again.")
             if loaded is not None and (adapter_only or self._label is None):
@@ -201,40 +205,86 @@ class Fleet:
                 raise EngineError(f"{engine.name} holds the weights {brief(loaded)}, of an earlier run. {fix} it anew.")
             replica.engine = engine
             if self._label is not None and (adapter_only or not loaded == replica.label == self._label):
-                replica.label = _UNKNOWN
+                replica.label = UNKNOWN
+                assert self._weights is not None
+                await self._check_fit(replica, self._weights)
+                replica.was_updated = not adapter_only
                 await self._load_weights(engine, self._label)
+                if self._claim is not None:
+                    await self._prove(self._claim, self._label, engine)
             replica.label = self._label
+
+    async def _check_fit(self, replica: Replica, weights: Weights) -> None:
+        """Before a server is first sent weights, raise if it cannot take them, and see what it does without them."""
+        engine = replica.engine
+        if engine is None or replica.checked is engine:
+            return
+        self.transport.check_server(engine, weights)
+        if self.proof is not None:
+            is_untouched = not replica.was_updated and await with_timeout(engine.name, engine.label()) is None
+            await with_timeout(engine.name, self.proof.meet(engine, is_untouched), _PROOF_SECONDS)
+        replica.checked = engine
+
+    async def _prove(self, claim: Claim, label: str, engine: Generator) -> None:
+        assert self.proof is not None
+        adapter = label if self.transport.adapter_only else None
+        await with_timeout(engine.name, self.proof.check(engine, claim, adapter), _PROOF_SECONDS)
 
     async def _load_weights(self, engine: Generator, label: str) -> None:
         if self.transport.adapter_only:
             return await self.transport.load(engine, label)
         try:
-            await _with_timeout(engine.name, engine.pause())
+            await with_timeout(engine.name, engine.pause())
             await self.transport.load(engine, label)
         finally:
-            await _with_timeout(engine.name, engine.resume())
+            await with_timeout(engine.name, engine.resume())
 
-    async def _update(self, weights: Weights, ready: Future[Servers], sent: Future[bool]) -> Servers:
-        """Pause the engines, set `ready`, wait for `sent`, and resume them. Return the servers that stayed up."""
-        needs_pause = not self.transport.adapter_only
+    async def _prepare_update(self, weights: Weights) -> list[Unavailable]:
+        """Connect the replicas that were never tried, or all replicas if none is connected. Return the failures."""
+
+        async def connect(replica: Replica) -> None:
+            replica.engine = replica.engine or await self._connect(replica)
+
         replicas = list(self._replicas.values())
-        outages = await self._connect_for_update(replicas)
+        are_all_down = all(replica.engine is None for replica in replicas)
+        chosen = [replica for replica in replicas if replica.engine or are_all_down or not replica.was_tried]
+        servers = Servers(chosen, self.background)
+        await servers.on_each(connect)
+        engines = [replica.engine for replica in servers if replica.engine]
+        for engine in engines:
+            self.transport.check_server(engine, weights)  # before the work of staging
+        if weights.checkpoint is not None:
+            weights.dtype = await self.background.blocking(_common_dtype, engines, weights)
+        return servers.outages
+
+    async def _update(
+        self,
+        weights: Weights,
+        outages: list[Unavailable],
+        ready: Future[Servers],
+        sent: Future[bool],
+        claim: Future[Claim],
+    ) -> Servers:
+        """Pause the engines, set `ready`, wait for `sent`, resume them and prove the `claim`. Return those still up."""
         async with self._change_lock:
-            connected = {replica.engine: replica for replica in replicas if replica.engine is not None}
+            connected = {replica.engine: replica for replica in self._replicas.values() if replica.engine is not None}
             servers = Servers(list(connected), self.background)
             servers.outages += outages
             succeeded = False
             try:
-                if needs_pause:
-                    await self._pause(list(connected.values()), servers)
-                ready.set_result(servers)
-                succeeded = await asyncio.shield(asyncio.wrap_future(sent))
+                await servers.on_each(lambda engine: self._check_fit(connected[engine], weights))
+                async with self._pausing(connected, servers):
+                    ready.set_result(servers)
+                    was_sent = await asyncio.shield(asyncio.wrap_future(sent))
+                if was_sent and claim.done():
+                    await servers.on_each(partial(self._prove, claim.result(), weights.label))
+                succeeded = was_sent
             finally:
-                if needs_pause:
-                    await _resume(list(connected), servers)
                 if succeeded and servers:
                     self._version = weights.version
                     self._label = weights.label
+                    self._weights = weights
+                    self._claim = claim.result() if claim.done() else None
                 for engine, replica in connected.items():
                     if engine not in servers:
                         replica.engine = None
@@ -248,28 +298,25 @@ class Fleet:
                 self.notices.add("missed_updates", message)
         return servers
 
-    async def _connect_for_update(self, replicas: list[Replica]) -> list[Unavailable]:
-        """Connect the replicas that were never tried, or all replicas if none is connected. Return the failures."""
-
-        async def connect(replica: Replica) -> None:
-            replica.engine = await self._connect(replica)
-
-        down = [replica for replica in replicas if replica.engine is None]
-        servers = Servers([replica for replica in down if not replica.was_tried or down == replicas], self.background)
-        await servers.on_each(connect)
-        return servers.outages
-
-    async def _pause(self, replicas: Sequence[Replica], servers: Servers) -> None:
+    @asynccontextmanager
+    async def _pausing(self, connected: Mapping[Generator, Replica], servers: Servers) -> AsyncIterator[None]:
+        """Pause the engines for a while, unless the weights are an adapter. New requests wait for their release."""
+        if self.transport.adapter_only:
+            yield
+            return
         self._paused = True
         self._pause_count += 1
-        await servers.on_each(lambda engine: _with_timeout(engine.name, engine.pause()))
-        if running := [task for replica in replicas for task in replica.requests]:
-            _, late = await asyncio.wait(running, timeout=_DRAIN_SECONDS)
-            for task in late:
-                task.cancel()  # a request that outlived the pause would have tokens of both versions
-        for replica in replicas:
-            replica.label = _UNKNOWN
-            replica.was_updated = True
+        try:
+            await servers.on_each(lambda engine: with_timeout(engine.name, engine.pause()))
+            for replica in connected.values():
+                replica.label = UNKNOWN
+                replica.was_updated = True
+            yield
+        finally:
+            for replica in connected.values():
+                replica.late |= {task for task in replica.requests if not task.done()}
+                self.background.job(_give_up_when_silent(set(replica.late)))
+            await _resume(list(connected), servers)
 
     def _release_requests(self) -> None:
         self._paused = False
@@ -284,9 +331,9 @@ class Fleet:
             await asyncio.sleep(_PING_SECONDS)
             if replica.requests and not self._paused:
                 try:
-                    await _with_timeout(replica.connector.name, replica.connector.ping())
+                    await with_timeout(replica.connector.name, replica.connector.ping())
                 except Unavailable:
-                    _disconnect(replica)
+                    replica.disconnect()
                 except StepfeedError:
                     pass  # the replica's requests will report the error
 
@@ -294,22 +341,27 @@ class Fleet:
         self.notices.add("retries", f"A request is made again, as {failure}.")
 
 
-def _disconnect(replica: Replica) -> None:
-    replica.engine = None
-    for task in replica.requests:
-        task.cancel()
+def _common_dtype(servers: Sequence[Any], weights: Weights) -> Any:
+    """Return the type in which the servers hold their weights: by default their checkpoint's."""
+    names = {server.facts.dtype or (weights.checkpoint and weights.checkpoint.dtype) for server in servers}
+    if len(names) != 1 or not names <= {"bfloat16", "float16", "float32"}:
+        return None
+    return getattr(import_torch(), str(names.pop()))
+
+
+async def _give_up_when_silent(requests: set[asyncio.Task[GeneratedTokens]]) -> None:
+    """Wait while late replies keep arriving, and then cancel the rest."""
+    while requests:
+        ended, requests = await asyncio.wait(requests, timeout=_LATE_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+        if not ended:
+            for task in requests:
+                task.cancel()
+            return
 
 
 async def _resume(engines: Sequence[Generator], servers: Servers) -> None:
     """Resume all engines, even if they have dropped out of `servers`. An engine that stays paused drops out."""
-    calls = (_with_timeout(engine.name, engine.resume()) for engine in engines)
+    calls = (with_timeout(engine.name, engine.resume()) for engine in engines)
     for engine, failure in zip(engines, await asyncio.gather(*calls, return_exceptions=True), strict=True):
         if failure is not None and engine in servers:
             servers.drop(engine, Unavailable(str(failure)))
-
-
-async def _with_timeout(name: str, call: Awaitable[T], seconds: float = _CONTROL_SECONDS) -> T:
-    try:
-        return await asyncio.wait_for(call, seconds)
-    except TimeoutError:
-        raise Unavailable(f"{name} gave no reply within {seconds:g} s") from None

@@ -2,14 +2,16 @@
 
 `pending/<group>.chunk` holds a group that no step has taken yet. `steps/<step>.chunk` holds a step's groups, and
 `steps/<step>.json`, which is written last, holds its entry. Steps that a resume takes back move to `abandoned/`.
-`images/` holds the prompts' images.
+`images/` holds the prompts' images. The empty file `pruned` says that the first steps have been removed.
 """
 
 import os
+import shutil
+import sys
 import threading
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import msgspec
@@ -21,7 +23,7 @@ from stepfeed.documents import Documents
 from stepfeed.durable import read_sealed, sync_folder, write_durably, write_sealed
 from stepfeed.errors import StateMismatchError, StorageError, printable, warn
 from stepfeed.rollouts.scheduler import PromptPosition
-from stepfeed.rollouts.steps import joined, versions_in
+from stepfeed.rollouts.steps import image_names, joined, versions_in
 
 JOURNAL_VERSION = 1
 
@@ -77,17 +79,14 @@ class Journal:
         except (OSError, DamagedChunk) as error:
             raise _damaged(path, str(error) or "its checksum is wrong") from None
 
-    def add_group(self, group: int, settings_digest: str, documents: Documents) -> None:
-        with self._writing():
-            write_durably(self._pending / f"{group}.chunk", serialize(settings_digest, "", documents))
-
-    def add_images(self, images: Mapping[str, bytes]) -> None:
-        """Store images under their digests, so that a step can be replayed whatever becomes of the prompts' files."""
-        with self._writing(), self._images_lock:
-            self._images.mkdir(exist_ok=True)
+    def add_group(self, group: int, settings_digest: str, documents: Documents, images: Mapping[str, bytes]) -> None:
+        """Store a group, with its images by their digests: a step can be replayed whatever becomes of their files."""
+        with self._writing(), self._images_lock if images else nullcontext():
             for name, data in images.items():
                 if not (self._images / name).exists():
+                    self._images.mkdir(exist_ok=True)
                     write_durably(self._images / name, data)
+            write_durably(self._pending / f"{group}.chunk", serialize(settings_digest, "", documents))
 
     def read_image(self, name: str) -> bytes:
         path = self._images / name
@@ -107,10 +106,47 @@ class Journal:
     def commit(self, entry: JournalEntry, groups: dict[int, Documents]) -> None:
         name = f"{entry.after.step - 1:08}"
         documents = joined([(group, range(len(group))) for group in groups.values()])
-        with self._writing():
+        with (
+            self._writing(),
+            self._images_lock,
+        ):  # or `prune` could miss a group on its way from one folder to the other
             write_durably(self._steps / f"{name}.chunk", serialize(entry.id, "", documents))
             write_sealed(self._steps / f"{name}.json", entry)
         self.discard(list(groups))
+
+    def prune(self, first_kept: int, settings_digest: str, with_images: bool) -> None:
+        """Remove the steps before `first_kept`, also abandoned ones. `with_images` removes unused images too."""
+        # An entry stays for one step longer than its documents, since it holds the state before the next step.
+        old = [path for path in self._steps.glob("*.chunk") if _step_of(path) < first_kept]
+        old += [path for path in self._steps.glob("*.json") if _step_of(path) < first_kept - 1]
+        with self._writing():
+            if old:
+                (self.folder / "pruned").touch()
+            for path in old:
+                path.unlink(missing_ok=True)
+            for folder in self.folder.glob("abandoned/from-*"):
+                if int(folder.name.split("-")[1]) < first_kept:
+                    shutil.rmtree(folder, ignore_errors=True)
+            if with_images and self._images.exists():
+                self._prune_images(settings_digest)
+
+    def was_pruned(self, step: int) -> bool:
+        return (self.folder / "pruned").exists() and step < self.first_step()
+
+    def first_step(self) -> int:
+        """Return the first step whose documents the journal has."""
+        return min(map(_step_of, self._steps.glob("*.chunk")), default=0)
+
+    def steps_ahead(self, step: int, last_id: str | None, settings_digest: str, count: int) -> list[JournalEntry]:
+        """Return the entries of up to `count` steps from `step` on that follow the entry `last_id`."""
+        entries: list[JournalEntry] = []
+        while len(entries) < count and not self.was_pruned(step):
+            entry = self.read_entry(step + len(entries))
+            if entry is None or (entry.before, entry.terms) != (last_id, settings_digest):
+                break
+            entries.append(entry)
+            last_id = entry.id
+        return entries
 
     def check(self, position: PromptPosition, last_id: str | None) -> None:
         """Raise unless the journal leads to a saved position, whose previous step has the id `last_id`."""
@@ -119,17 +155,20 @@ class Journal:
         elif first := self.read_entry(position.step):  # the journal begins at the position
             matches = first.before == last_id
         else:
-            matches = not self._step_numbers()
+            matches = not self._step_numbers() or self.was_pruned(position.step)
         if position.step and not matches:
             raise StateMismatchError(
                 f"The journal {printable(str(self.folder))} does not lead to this state: it is another run's, or a "
                 "resume from an earlier state has replaced its steps. Use another run_dir, or a later state."
             )
 
-    def rewind(self, position: PromptPosition, settings_digest: str, versions: range) -> dict[int, Documents]:
+    def rewind(
+        self, position: PromptPosition, settings_digest: str, versions: range, is_expected: bool
+    ) -> dict[int, Documents]:
         """Go back to the position. Return the open groups that have this settings digest and only these versions.
 
         All other groups are removed before new weights reuse their version numbers. A kill on the way loses nothing.
+        It warns of the steps that it takes back, unless that `is_expected`.
         """
 
         def is_reusable(group: int, documents: Documents) -> bool:
@@ -155,17 +194,30 @@ class Journal:
                 abandoned.mkdir(parents=True, exist_ok=True)
                 for group, documents in self._groups_in(step, settings_digest):
                     if is_reusable(group, documents):
-                        self.add_group(group, settings_digest, kept.setdefault(group, documents))
+                        self.add_group(group, settings_digest, kept.setdefault(group, documents), {})
                 for path in sorted(self._steps.glob(f"{step:08}.*"), reverse=True):
                     path.replace(abandoned / path.name)
             sync_folder(self._pending)
             sync_folder(self._steps)
-        if later and not versions:
+        if later and not is_expected:
             warn(
                 f"The journal's groups are not used, since no state was loaded or it was amended. Its {len(later)} "
                 f"steps from step {position.step} on are now in {printable(str(abandoned))}."
             )
         return kept
+
+    def _prune_images(self, settings_digest: str) -> None:
+        with self._images_lock:
+            used: set[str] = set()
+            for path in self._pending.glob("*.chunk"):
+                with suppress(FileNotFoundError):  # the group was stale
+                    used |= image_names(_read_chunk(path, settings_digest))
+            for entry in filter(None, map(self.read_entry, self._step_numbers())):
+                if not self.was_pruned(entry.after.step - 1):
+                    used |= image_names(self.read_documents(entry))
+            for path in self._images.iterdir():
+                if path.name not in used:
+                    path.unlink()
 
     def _groups_in(self, step: int, settings_digest: str) -> Iterator[tuple[int, Documents]]:
         with suppress(StorageError):  # the prompts of a damaged step start anew
@@ -187,6 +239,10 @@ class Journal:
                 f"Cannot write to the journal {printable(str(self.folder))} ({error.strerror}). Free some space, or "
                 "set run_dir. No prompt is lost."
             ) from None
+
+
+def _step_of(path: Path) -> int:
+    return int(path.stem) if path.stem.isdecimal() else sys.maxsize
 
 
 def _read_chunk(path: Path, key: str) -> Documents:

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -46,6 +46,7 @@ class Prompt(NamedTuple):
     line: int
     epoch: int
     data: File
+    ignored_fields: Sequence[str]  # its source's
     opened: list[Future[EncodedPrompt]]  # the group's episodes share what the first of them has encoded
 
 
@@ -136,7 +137,8 @@ class Prompts:
             place = span.locate()
         [record] = batch.fields[RECORD]
         fields = self.under_our_names(record, place.source)
-        return Prompt(record, fields, place.source, place.file, place.line, batch.epoch, chunk.file, [])
+        ignored = self.ignored_fields[place.source]
+        return Prompt(record, fields, place.source, place.file, place.line, batch.epoch, chunk.file, ignored, [])
 
     def under_our_names(self, record: Record, source: str) -> Record:
         renamed = {ours: record.get(theirs) for ours, theirs in self._renamings[source].items()}

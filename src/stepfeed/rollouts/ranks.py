@@ -10,9 +10,12 @@ import sys
 import time
 import uuid
 from contextlib import suppress
+from typing import Any, NamedTuple
 
 import msgspec
 
+from stepfeed.batch.rows import RankInfo
+from stepfeed.config.ranks import data_parallel_rank, find_rank
 from stepfeed.durable import write_atomically
 from stepfeed.engines.background import Background
 from stepfeed.errors import EngineError, StorageError, printable
@@ -24,6 +27,27 @@ _BEAT_SECONDS = 0.25
 _START_SECONDS = 3600.0  # how long the status may stand still before rank 0 has accepted the follower
 _SILENT_SECONDS = 300.0  # how long it may stand still afterwards
 _CLOSED_SECONDS = 3.0  # how long a closed status must stand still before a late follower trusts it
+
+
+class Seat(NamedTuple):
+    """A process's part in a run."""
+
+    data: RankInfo  # whose rows it gets
+    process: int  # its number among all processes that take batches
+    is_alone: bool
+
+    @property
+    def leads(self) -> bool:
+        return self.process == 0
+
+
+def find_seat(rank: int | None, world_size: int | None, data_parallel: Any) -> Seat:
+    """Find this process's seat. Under tensor parallelism, several have the same rows, and the job's first leads."""
+    data = find_rank(*data_parallel_rank(rank, world_size, data_parallel))
+    job = data if data_parallel is None else find_rank(None, None)
+    if job.world_size < data.world_size:  # the group is not one of torch's
+        job = data
+    return Seat(data, job.rank, job.world_size == 1)
 
 
 class LeaderStatus(msgspec.Struct):
@@ -94,6 +118,8 @@ class Follower:
                 entry = self._journal.read_entry(step)
                 if entry is not None or (status is not None and status.end is not None):
                     return entry
+                if self._journal.was_pruned(step):
+                    raise EngineError(f"Rank 0 has removed step {step} before this rank read it. Raise keep_steps.")
                 if status is not None:
                     self._raise_if_failed(status, step)
             if time.monotonic() - last_change > (_SILENT_SECONDS if self._accepted else _START_SECONDS):

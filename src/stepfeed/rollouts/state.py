@@ -11,7 +11,7 @@ from stepfeed.documents import digest
 from stepfeed.errors import RecipeChanged, StateMismatchError, brief
 from stepfeed.feed.resume import differences
 from stepfeed.feed.state import Options, compact
-from stepfeed.rollouts.client import GenerationSettings
+from stepfeed.rollouts.generating import GenerationSettings
 from stepfeed.rollouts.prompts import Prompts
 from stepfeed.rollouts.scheduler import PromptPosition, SchedulingRules
 

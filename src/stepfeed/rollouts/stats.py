@@ -37,24 +37,27 @@ class EpisodeStats:
 
 def _figures(window: EpisodeWindow) -> dict[str, float]:
     """Return the step's means and counts."""
-    episodes = window.episodes
+    sequences = window.episodes
+    episodes = list({(sequence["group"], sequence["episode"]): sequence for sequence in sequences}.values())
     versions = window.encoded[0].tokens["versions"]
     ages = window.step - versions[versions != NOT_GENERATED]
+    seconds = sum(sequence["seconds"] for sequence in sequences)
     figures = {
         "reward": np.mean([episode["reward"] for episode in episodes]),
         "groups": len(set(window.encoded[0].lines.tolist())),
         "episodes": len(episodes),
+        "sequences": len(sequences),
         "new_tokens": len(ages) / len(episodes),
-        "cut_short": np.mean([episode["stop_reason"] == "length" for episode in episodes]),
+        "cut_short": np.mean([sequence["stop_reason"] == "length" for sequence in sequences]),
         "staleness": ages.mean(),
         "staleness_max": ages.max(),
-        "episode_seconds": np.mean([episode["seconds"] for episode in episodes]),
-        "token_seconds": sum(episode["seconds"] for episode in episodes) / len(ages),
+        "episode_seconds": seconds / len(episodes),
+        "token_seconds": seconds / len(ages),
     }
     waits = [episode["first_token_seconds"] for episode in episodes]
     if known_waits := [seconds for seconds in waits if seconds is not None]:
         figures["first_token_seconds"] = np.mean(known_waits)
-    passes, drafted, accepted = np.sum([episode["drafts"] for episode in episodes], axis=0)
+    passes, drafted, accepted = np.sum([sequence["drafts"] for sequence in sequences], axis=0)
     if passes and drafted:
         figures |= {"acceptance_rate": accepted / drafted, "acceptance_length": 1 + accepted / passes}
     return {name: float(value) for name, value in figures.items()}

@@ -1,5 +1,6 @@
 """A step of the journal as `StepRows`, so that it is gathered, decoded and explained just as a feed's step is."""
 
+import itertools
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -21,13 +22,13 @@ from stepfeed.plan.packing import Packer
 from stepfeed.rollouts.journal import Journal, JournalEntry
 from stepfeed.rollouts.steps import EXPERTS, attachments_of, versions_in
 
-_KEPT_FIELDS = ("reward", "group", "stop_reason", "text")
+_KEPT_FIELDS = ("reward", "group", "episode", "stop_reason", "text")
 _EXTRA_ARRAYS = {"logprobs": np.float32, "advantages": np.float32, "versions": np.int64}
 
 
 @dataclass(frozen=True)
 class EpisodeSpan(Span):
-    """An episode's place in a step, with the file and line of its prompt."""
+    """The place of an episode's sequence in a step, with the file and line of its prompt."""
 
     group: int
     reward: float
@@ -35,6 +36,7 @@ class EpisodeSpan(Span):
     versions: tuple[int, int]  # of its oldest and its newest token
     stop_reason: str
     text: str
+    episode: int = 0  # its number in the group; an agent's episode may have several sequences
 
 
 class EpisodeWindow(Window):
@@ -45,6 +47,9 @@ class EpisodeWindow(Window):
         super().__init__([documents], Packer(entry.seq_len, entry.packing, "raise").pack(documents.lengths, entry.key))
         self.step = entry.after.step - 1
         self.episodes = [attachments_of(documents, number) for number in range(len(documents))]
+        for _, members in itertools.groupby(self.episodes, lambda episode: episode["group"]):
+            for number, episode in enumerate(members):
+                episode.setdefault("episode", number)  # release 0.1.0 had one sequence for each episode
         self._documents = documents
         self._journal = journal
         self._entry = entry
@@ -94,9 +99,10 @@ class EpisodeWindow(Window):
         return SpanImages(pictures, lambda number: self._journal.read_image(digests[number]), digests=digests)
 
 
-def entry_of(journal: Journal, step: int) -> JournalEntry:
+def entry_of(journal: Journal, step: int, needs_documents: bool = True) -> JournalEntry:
     """Return a past step's entry, or raise `IndexError`."""
     entry = journal.read_entry(step) if check_int("step", step) >= 0 else None
-    if entry is None:
-        raise IndexError(f"The journal {printable(str(journal.folder))} has no step {step}.")
+    if entry is None or (needs_documents and journal.was_pruned(step)):
+        cause = " It keeps only its last steps, as keep_steps says." if journal.was_pruned(step) else ""
+        raise IndexError(f"The journal {printable(str(journal.folder))} has no step {step}.{cause}")
     return entry

@@ -37,7 +37,12 @@ from stepfeed.train.settings import Settings
 from stepfeed.train.world import World
 
 _NAME = re.compile(r"(\d{6,})-step-\d+")
-_UNSTORED_TERMS = {"objective": "lm", "optimizer": "adamw"}  # nor do the objectives grpo and eagle3 store their name
+_UNSTORED_TERMS = {
+    "objective": "lm",
+    "optimizer": "adamw",
+    "grpo.loss": "grpo",
+    "grpo.kl": 0.0,
+}  # nor do the objectives grpo and eagle3 store their name
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
 

@@ -11,6 +11,7 @@ from stepfeed.documents import digest
 from stepfeed.encode.tokenizer.base import Tokenizer
 from stepfeed.engines.local import auto_class
 from stepfeed.engines.model import sample_weights
+from stepfeed.engines.tensor_names import is_in_tower
 from stepfeed.errors import ConfigError, brief, optional, printable, suggest, warn
 from stepfeed.models import optimize
 from stepfeed.models.scores import score_by_span
@@ -30,6 +31,7 @@ class Build(NamedTuple):
     gives_scores: bool = False  # whether it is a reward model, with one score in place of logits
     frozen_dtype: torch.dtype = torch.float32  # of the matrices beneath a LoRA
     sharding: Sharding | None = None  # with it, the layers of a pretrained model come sharded already
+    adapts_towers: bool = True  # whether a LoRA of all linear layers includes those of a vision tower
 
 
 def build_model(settings: Settings, build: Build) -> tuple[Any, dict[str, Any]]:
@@ -173,7 +175,7 @@ def _prepare_for_training(model: Any, settings: Settings, build: Build) -> Any:
         enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
         enable({"use_reentrant": False})
     if settings.lora is not None:
-        model = _with_lora(model, settings.lora, "SEQ_CLS" if build.gives_scores else "CAUSAL_LM")
+        model = _with_lora(model, settings.lora, build)
     for part in settings.freeze:
         _freeze(model, part)
     if not settings.dropout:
@@ -205,9 +207,12 @@ def _new_config(settings: Settings, tokenizer: Tokenizer | None) -> Any:
     return AutoConfig.for_model(kind, **options)
 
 
-def _with_lora(model: Any, lora: Lora, task: str) -> Any:
+def _with_lora(model: Any, lora: Lora, build: Build) -> Any:
     peft = optional("peft", "train.lora", "train")
+    task = "SEQ_CLS" if build.gives_scores else "CAUSAL_LM"
     config = peft.LoraConfig(task_type=task, r=lora.rank, lora_alpha=lora.alpha, target_modules=lora.modules)
+    if lora.modules == "all-linear" and not build.adapts_towers:
+        config.exclude_modules = {name for name, _ in model.named_modules() if is_in_tower(f"{name}.")}
     try:
         return peft.get_peft_model(model, config)
     except ValueError as error:

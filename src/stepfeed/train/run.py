@@ -120,6 +120,9 @@ def _report_left_out(stats: dict[str, Any], display: Display) -> None:
         "lost_tokens",
         "rejected",
         "stale",
+        "untrained_tokens",
+        "lost_replies",
+        "cut_by_server",
     )
     if counts := [f"{kind.replace('_', ' ')}: {stats[kind]:,}" for kind in kinds if stats.get(kind)]:
         display.say(f"Left out or cut since this start: {', '.join(counts)}.")

@@ -97,6 +97,7 @@ class Settings(msgspec.Struct, kw_only=True):
     val_every: Count = 500
     val_steps: Count = VAL_STEPS
     val_prompts: Count = 256
+    val_samples: Count = 1
 
     @staticmethod
     def of(recipe: Recipe) -> "Settings":
@@ -205,7 +206,7 @@ def _check_sections(recipe: Recipe, train: Mapping[str, Any], objective: str, ne
             user = objective if name in needs else built_in
             raise recipe.error(f"a {name} section and `objective: {user}` in train go together. Give both.")
     unused = _OWN_SECTIONS.keys() - {objective}
-    unused.add("val_steps" if "rollouts" in needs else "val_prompts")
+    unused |= {"val_steps"} if "rollouts" in needs else {"val_prompts", "val_samples"}
     if objective in _OWN_SECTIONS:
         unused.add("options")
     if ignored := sorted(train.keys() & unused):

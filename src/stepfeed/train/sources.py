@@ -12,7 +12,7 @@ from stepfeed.feed.feed import Feed, cursor_of
 from stepfeed.feed.validation import ValidationFeeds
 from stepfeed.pipeline.counts import save_counts
 from stepfeed.pipeline.pipeline import EncodingInfo
-from stepfeed.rollouts.rollouts import Rollouts, parts_of
+from stepfeed.rollouts.rollouts import Rollouts, run_of
 from stepfeed.teacher import Teacher
 from stepfeed.train.settings import Settings
 from stepfeed.train.tokenizers import tokenizer_mismatch_warning
@@ -28,6 +28,7 @@ class BatchSource(ABC):
     encoding: EncodingInfo
     teacher: Teacher | None = None
     temperature = 1.0  # at which the tokens were sampled
+    publishes_adapters = False  # whether servers get a LoRA as it is, and not merged
     has_preferences = False
     has_validation = False
     validates_first = False  # whether a new run validates before its first step
@@ -140,21 +141,33 @@ class RolloutsSource(BatchSource):
     def __init__(self, recipe: Recipe, settings: Settings, world: World) -> None:
         super().__init__(recipe, settings, world)
         self.batches = Rollouts.from_recipe(recipe, **self._overrides)
-        setup, _, self.encoding = parts_of(self.batches)
-        stop_ids = sorted(setup.generation.sampling.stop_ids)
-        self.encoding = self.encoding._replace(stop_ids=stop_ids)
-        self.temperature = setup.generation.sampling.temperature or 1.0
+        run = run_of(self.batches)
+        sampling = run.setup.generation.sampling
+        self.encoding = run.encoding._replace(stop_ids=sorted(sampling.stop_ids))
+        self.temperature = sampling.temperature or 1.0
+        self.publishes_adapters = run.transport.adapter_only
+        if run.is_reproducible and run.keep_steps and run.keep_steps <= 2 * settings.save_every:
+            raise recipe.error(  # a checkpoint is written while training goes on
+                "a reproducible run resumes from the journal's steps after its last checkpoint. Raise "
+                "rollouts.keep_steps to more than twice train.save_every."
+            )
 
     def open_validation(self, stack: ExitStack) -> None:
         if self._settings.val_sources is not None:
             self._held_out = self._recipe.sources(self._settings.val_sources)
             self.has_validation = True
 
-    def validate(self, evaluate: Evaluate) -> dict[str, float]:
+    def validate(self, evaluate: Evaluate) -> dict[str, Any]:
+        settings = self._settings
         with self._world.sharing_errors():
-            episodes = self.batches.evaluate(self._held_out, self._settings.val_prompts)
-        rewards = [episode.reward or 0.0 for episode in episodes]
-        return {"reward": sum(rewards) / len(rewards), "episodes": len(rewards)} if rewards else {}
+            evaluation = self.batches.evaluate(self._held_out, settings.val_prompts, samples=settings.val_samples)
+        if not evaluation:
+            return {}
+        figures = evaluation.summary()
+        sources = figures.pop("sources")
+        for name in [name for name in figures if name == "reward" or name.startswith("pass@")]:
+            figures[f"source_{name}"] = {source: own[name] for source, own in sources.items() if name in own}
+        return figures
 
     def source_names(self) -> list[str]:
         return list(self.batches.stats()["sources"])

@@ -32,12 +32,17 @@ Message: TypeAlias = list[memoryview]  # a pickle, and then its large buffers, w
 _STUCK_SECONDS = 10  # a child that uses no CPU for this long has hung, as on a lock that was held at the fork
 _IDLE_SECONDS = 60  # an idle child then ends, since it keeps alive the memory that its parent had at the fork
 _POLL_SECONDS = 0.1
+_TRIPPED = 97  # a child's exit status once it has touched the tripwire
 _ONE_SECOND = struct.pack("ll", 1, 0)
 _inherited: Mapping[int, object] = {}  # set only in a child
 
 
 class ChildFailed(Exception):
     """An error for a child that died, hung, or failed at its task. The message is a verb phrase, such as "hung"."""
+
+
+class UsedConnection(ChildFailed):
+    """An error for a child that wrote to one of its parent's connections."""
 
 
 class Unsendable(Exception):
@@ -53,9 +58,12 @@ class _Answer(NamedTuple):
 
 
 class Child:
-    """The parent's handle on a newly forked process. `inherited` holds, by id, the objects that need no pickling."""
+    """The parent's handle on a newly forked process. `inherited` holds, by id, the objects that need no pickling.
 
-    def __init__(self, inherited: Mapping[int, object]) -> None:
+    A child that `leads_group` may start processes of its own, which end with it.
+    """
+
+    def __init__(self, inherited: Mapping[int, object], leads_group: bool = False) -> None:
         self._socket, child_socket = socket.socketpair()
         for end in (self._socket, child_socket):
             end.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _ONE_SECOND)
@@ -65,7 +73,9 @@ class Child:
         with child_socket:
             self._pid = os.fork()
             if not self._pid:
-                _serve(child_socket, parent, inherited)
+                _serve(child_socket, parent, inherited, leads_group)
+        self._leads_group = leads_group
+        self._status = 0
         self._inherited = inherited
         self.rehearsed: set[object] = set()  # the rehearsals that this child has passed
         self._alive = [self._pid]  # popping is atomic, so only one thread ends the child
@@ -81,14 +91,18 @@ class Child:
         """Whether the child is alive, and not about to end for lack of work."""
         return bool(self._alive) and time.monotonic() - self._last_used < 0.8 * _IDLE_SECONDS
 
-    def run(self, task: Callable[[], object]) -> Any:
+    def run(self, task: Callable[[], object], may_wait: bool = False) -> Any:
+        """Return the task's result. Unless it `may_wait`, a child that stops using the CPU counts as hung."""
+        at_silence = self._check_alive if may_wait else self._check_progress
         request = _pack(task, self._inherited)
         self._seconds_stuck = 0
         try:
-            _send(self._socket, request, self._check_progress)
-            answer: _Answer = _unpack(_receive(self._socket, self._check_progress))
+            _send(self._socket, request, at_silence)
+            answer: _Answer = _unpack(_receive(self._socket, at_silence))
         except Exception as fault:  # unpickling can raise anything
             self.end()
+            if os.WIFEXITED(self._status) and os.WEXITSTATUS(self._status) == _TRIPPED:
+                raise UsedConnection("used a connection of its parent") from None
             raise ChildFailed("hung" if isinstance(fault, TimeoutError) else "died") from None
         self._last_used = time.monotonic()
         if answer.error is not None:
@@ -100,9 +114,18 @@ class Child:
     def end(self) -> None:
         with suppress(IndexError, ChildProcessError):  # it has ended before, or the program reaps children itself
             pid = self._alive.pop()
-            if not os.waitpid(pid, os.WNOHANG)[0]:
+            has_ended, self._status = os.waitpid(pid, os.WNOHANG)
+            if self._leads_group:
+                with suppress(ProcessLookupError):
+                    os.killpg(pid, signal.SIGKILL)
+            if not has_ended:
                 os.kill(pid, signal.SIGKILL)
-                os.waitpid(pid, 0)
+                _, self._status = os.waitpid(pid, 0)
+
+    def _check_alive(self) -> None:
+        """Raise `EOFError` if the child has died. A process that it started may keep its socket open."""
+        if os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            raise EOFError
 
     def _check_progress(self) -> None:
         """Raise `TimeoutError` if the child has stopped using the CPU. This runs after each second of silence."""
@@ -172,18 +195,22 @@ def _receive(connection: socket.socket, at_silence: Callable[[], None]) -> Messa
     return [read(size) for size in read(8 * count).cast("q")]
 
 
-def _serve(connection: socket.socket, parent: int, inherited: Mapping[int, object]) -> NoReturn:
+def _serve(connection: socket.socket, parent: int, inherited: Mapping[int, object], leads_group: bool) -> NoReturn:
     """Answer tasks until the child ends. Never return into the parent's code, and run no exit handler."""
     global _inherited
     try:
         gc.freeze()  # the parent's garbage may own temporary folders or GPU memory
         _inherited = inherited
         tripwire = _leave_parent(parent, keep=connection.fileno())
+        if leads_group:
+            os.setpgid(0, 0)
+            for number in (signal.SIGINT, signal.SIGTERM):  # or the processes that it starts would ignore them too
+                signal.signal(number, signal.SIG_DFL)
         while True:
             request = _receive(connection, partial(_check_deadline, time.monotonic() + _IDLE_SECONDS))
             answer = _answer(request)
             if tripwire.was_touched():
-                break
+                os._exit(_TRIPPED)
             _send(connection, answer, lambda: None)
     finally:
         os._exit(0)
@@ -237,7 +264,7 @@ def _leave_parent(parent: int, keep: int) -> _Tripwire:
     def watch() -> None:
         while os.getppid() == parent and not tripwire.was_touched(_POLL_SECONDS):
             pass
-        os._exit(0)
+        os._exit(_TRIPPED)
 
     threading.Thread(target=watch, daemon=True).start()
     return tripwire

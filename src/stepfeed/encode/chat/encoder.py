@@ -104,8 +104,10 @@ class ChatEncoder:
     def read(self, read_turns: ReadTurns, fields: Mapping[str, Any], counts: Counter[str]) -> Conversation:
         """Return a record's conversation, fitted to the template that will render it."""
         conversation = read_conversation(fields, read_turns)
-        name = self.template_name(conversation)
-        return fit_to_template(conversation, self.templates[name], self._words[name], counts)
+        return self.fit(conversation, self.template_name(conversation), counts)
+
+    def fit(self, conversation: Conversation, template_name: str, counts: Counter[str]) -> Conversation:
+        return fit_to_template(conversation, self.templates[template_name], self._words[template_name], counts)
 
     def template_name(self, conversation: Conversation) -> str:
         name = "tool_use" if (conversation.tools or self._has_tools) and "tool_use" in self.templates else "default"

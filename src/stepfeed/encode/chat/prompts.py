@@ -1,21 +1,26 @@
-"""The encoding of prompts for generation, and of the text between one generated answer and the next."""
+"""Encodes prompts for generation and the text between two generated answers, and reads those answers."""
 
 import dataclasses
 import functools
+import importlib.util
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from stepfeed.encode.chat.answers import Answer, AnswerReader
 from stepfeed.encode.chat.conversation import Conversation, Message, ToolCall
-from stepfeed.encode.chat.dialect import Dialect, sentinel
+from stepfeed.encode.chat.dialect import Dialect
 from stepfeed.encode.chat.encoder import ChatEncoder
+from stepfeed.encode.chat.joints import Joints
 from stepfeed.encode.chat.messages import holds_messages
 from stepfeed.encode.chat.readers import read_conversation
 from stepfeed.encode.chat.splitter import DroppedContentFinder, dropped_error
-from stepfeed.encode.chat.template import TemplateRefusal
+from stepfeed.encode.chat.stops import Stops
+from stepfeed.encode.chat.template import Tools
+from stepfeed.encode.chat.turns import AnswerFinder
 from stepfeed.encode.images.finding import find_images
 from stepfeed.encode.images.for_engines import EngineMedia
 from stepfeed.encode.options import EncodingOptions
@@ -24,13 +29,16 @@ from stepfeed.encode.rendered import RenderedText, TokenArrays
 from stepfeed.encode.shapes import SHAPES, Shape
 from stepfeed.encode.token_ids import read_token_arrays
 from stepfeed.encode.tokenizer.base import Tokenizer
-from stepfeed.encode.unread import count_suspects
+from stepfeed.encode.unread import DOUBT, count_suspects
 from stepfeed.errors import BadRecord
 from stepfeed.media.access import Picture, inline_bytes
 from stepfeed.sources.files import File
 
-_ANSWER = sentinel(0)
-_REPLY = sentinel(1)
+_NO_EOS = "\0"  # an episode needs no EOS, since stop strings or a limit may end its answers
+_SPECIAL_TEXT = (
+    f"{DOUBT}Some prompts spell out a special token, and the model will see the real token. If it is only quoted "
+    "there, set escape_special_tokens."
+)
 
 
 class EncodedPrompt(NamedTuple):
@@ -41,12 +49,32 @@ class EncodedPrompt(NamedTuple):
     conversation: Conversation | None  # None unless the prompt went through the chat template
     media: EngineMedia | None = None  # the prompt's images
     unexpanded_ids: list[int] | None = None  # the ids with one marker for each image, which a server expands itself
+    tools: Tools = None  # also if the system prompt lists them, or they come from `template_args`
+
+
+class Chat(NamedTuple):
+    """A prompt's messages as they were given, by which a later prompt can be found to continue it."""
+
+    conversation: Conversation
+    images: Sequence[Any]
+
+    @property
+    def setting(self) -> tuple[object, ...]:
+        """All that the prompt's tokens depend on, besides its messages."""
+        return self.conversation.tools, self.conversation.template_arguments, list(self.images)
+
+    def followed_by(self, messages: Sequence[Message]) -> "Chat":
+        longer = self.conversation._replace(messages=[*self.conversation.messages, *messages])
+        return self._replace(conversation=longer)
 
 
 class PromptEncoder:
-    """An encoder of the parts of an episode that the policy does not generate."""
+    """An encoder of the parts of an episode that the policy does not generate.
 
-    def __init__(self, options: EncodingOptions, tokenizer: Tokenizer) -> None:
+    `response_template` gives the tokenizer's own description of its answers, if it has one.
+    """
+
+    def __init__(self, options: EncodingOptions, tokenizer: Tokenizer, response_template: Callable[[], Any]) -> None:
         self._chats = ChatEncoder(options, tokenizer)
         self._recogniser = ShapeRecogniser(options, of_prompts=True)
         self._tokenizer = tokenizer
@@ -56,14 +84,19 @@ class PromptEncoder:
         self.vision = options.image_encoder(tokenizer)
         self.templates = self._chats.templates
         self.identity = self._chats.identity | (self.vision.identity if self.vision else {})
-        self._dialects = functools.lru_cache(maxsize=64)(functools.partial(_learn_dialect, self._chats))
+        learn = functools.partial(_Spelling, self._chats, tokenizer, response_template)
+        self._spellings = functools.lru_cache(maxsize=64)(learn)
         for name in self.templates:  # an invalid template fails here
-            self._dialects(name, "")
+            self._spellings(name, "")
 
     def encode_prompt(
-        self, record: Mapping[str, Any], data: File | None, counts: Counter[str] | None = None
+        self, record: Mapping[str, Any], data: File | None, counts: Counter[str] | None = None, escapes: bool = False
     ) -> EncodedPrompt:
-        """Encode a record's prompt, and read its images, whose paths are relative to the `data` file."""
+        """Encode a record's prompt, and read its images, whose paths are relative to the `data` file.
+
+        With `escapes`, special tokens in a chat stay text whatever the options say.
+        """
+        escapes = escapes or self._escapes
         counts = Counter() if counts is None else counts
         match, fields = self._recogniser.recognise(dict(record))
         vision = self.vision
@@ -71,7 +104,7 @@ class PromptEncoder:
         if vision is not None:
             fields, images = find_images(fields, counts)
             pictures = vision.measure(images, data)
-        prompt = self._encode_fields(match.shape, fields, counts, pictures)
+        prompt = self._encode_fields(match.shape, fields, counts, pictures, escapes)
         count_suspects(match.suspects, record, self._tokenizer.decode(prompt.ids) if match.suspects else "", counts)
         if vision is None or pictures is None:
             return prompt
@@ -81,11 +114,18 @@ class PromptEncoder:
             return prompt
         pairs = zip(images, pictures, strict=True)
         contents = [inline_bytes(image) or vision.read(picture, data) for image, picture in pairs]
-        unexpanded = None if match.shape.holds_ids else self._encode_fields(match.shape, fields, Counter(), None).ids
+        unexpanded = None
+        if not match.shape.holds_ids:
+            unexpanded = self._encode_fields(match.shape, fields, Counter(), None, escapes).ids
         return prompt._replace(media=EngineMedia(vision, pictures, contents), unexpanded_ids=unexpanded)
 
     def _encode_fields(
-        self, shape: Shape, fields: Mapping[str, Any], counts: Counter[str], pictures: Sequence[Picture] | None
+        self,
+        shape: Shape,
+        fields: Mapping[str, Any],
+        counts: Counter[str],
+        pictures: Sequence[Picture] | None,
+        escapes: bool,
     ) -> EncodedPrompt:
         """As in a feed, a plain `prompt` skips the chat template, and a `question` uses it."""
         if shape.holds_ids:
@@ -94,25 +134,30 @@ class PromptEncoder:
             return EncodedPrompt(ids, [{"role": "user", "content": self._tokenizer.decode(ids)}], None)
         value = fields[shape.required[0]]
         if shape.read_turns is None and (isinstance(value, list) or holds_messages(str(value))):
-            return self._encode_fields(SHAPES["messages"], {"messages": value}, counts, pictures)
+            return self._encode_fields(SHAPES["messages"], {"messages": value}, counts, pictures, escapes)
         if shape.read_text and (plain := shape.read_text(fields)):
             return self._encode_plain(plain.text, pictures)
         assert shape.read_turns is not None
         original = read_conversation(fields, shape.read_turns)
         if not self.templates and isinstance(value, str) and len(original.messages) == 1:
             return self._encode_plain("".join(original.messages[0].texts), pictures)
-        conversation = self._chats.read(shape.read_turns, self._escape(fields), counts)
+        conversation = self._chats.read(shape.read_turns, self._specials.hide(fields) if escapes else fields, counts)
         begun = ""
         while len(conversation.messages) > 1 and conversation.messages[-1].role == "assistant":
             # As in TRL, the policy continues an answer that ends a `prompt`. Any other is the reference answer.
             last = conversation.messages.pop()
             original.messages.pop()
             begun = "".join(last.texts) if "prompt" in fields else ""
-        dialect, dropped = self._dialect(conversation)
-        text = self._render(conversation, conversation.messages)
-        for number, what in dropped.find_essential(conversation.messages, len(conversation.tools or ())):
+        given_texts = [message.texts for message in conversation.messages if message.role != "assistant"]
+        if self._tokenizer.reads_special_tokens and self._specials.find(given_texts):
+            counts[_SPECIAL_TEXT] += 1
+        spelling = self._spelling(conversation)
+        text = spelling.render(conversation.messages, conversation.tools, prompt=True)
+        for number, what in spelling.dropped.find_essential(conversation.messages, len(conversation.tools or ())):
             raise dropped_error(number, what)
-        return EncodedPrompt(self._tokenize(text + begun, pictures), dialect.spell(original.messages), conversation)
+        ids = self._tokenize(text + begun, pictures)
+        tools = original.tools or spelling.dialect.template.tools
+        return EncodedPrompt(ids, spelling.dialect.spell(original.messages), conversation, tools=tools)
 
     def _encode_plain(self, text: str, pictures: Sequence[Picture] | None) -> EncodedPrompt:
         ids = self._tokenize(self._escape(text), pictures, plain=True)
@@ -121,53 +166,65 @@ class PromptEncoder:
         prefix = self._tokenizer.prefix
         return EncodedPrompt(ids if ids[:1] == prefix[-1:] else prefix + ids, [{"role": "user", "content": text}], None)
 
-    def encode_between_answers(self, opening: EncodedPrompt, given: object, ended: bool) -> list[int]:
-        """Return the ids from the end of an answer to the start of the next, which hold the `given` messages.
+    def read_chat(self, record: Mapping[str, Any]) -> Chat | None:
+        """Return the messages of a prompt that is a chat, or else None. Only `encode_prompt` says what is wrong."""
+        with suppress(BadRecord):
+            match, fields = self._recogniser.recognise(dict(record))
+            images: Sequence[Any] = []
+            if self.vision is not None:
+                fields, images = find_images(fields, Counter())
+            if match.shape.read_turns and not (match.shape.read_text and match.shape.read_text(fields)):
+                return Chat(read_conversation(fields, match.shape.read_turns), images)
+        return None
 
-        `ended` says that the answer has its closing token. Special tokens in `given` stay text: it comes from tools.
+    def encode_between_answers(
+        self,
+        opening: EncodedPrompt,
+        calls: Sequence[ToolCall],
+        new: Sequence[Message],
+        last_ids: Sequence[int],
+        counts: Counter[str],
+    ) -> list[int]:
+        """Return the ids from the end of an answer to the start of the next, which hold the `new` messages.
+
+        The answer has these `calls`, and ends in `last_ids`. Special tokens in the messages stay text, since they come
+        from tools.
         """
-        given = self._specials.hide(given)
-        if opening.conversation is None:
-            if not isinstance(given, str):
-                given = "".join(text for message in _read_reply(given) for text in message.texts)
-            return self._tokenize(given, plain=True)
-        new = _read_reply(given)
-        answer = self._answer_before(opening.conversation, new)
-        text = self._text_after(opening.conversation, answer, new)
-        if answer.calls:
-            text = text[self._specials.first_range(text)[0] :]
-        start, stop = self._specials.first_range(text)
-        return self._tokenize(text[stop:] if ended and not text[:start].strip() else text)
-
-    def _answer_before(self, conversation: Conversation, new: Sequence[Message]) -> Message:
-        """Return a stand-in for the generated answer after which the template shows all the new messages."""
-        results = [message.extra for message in new if message.role == "tool"] or [{}]
-        calls = [
-            ToolCall(str(keys.get("name", "tool")), {}, str(keys.get("tool_call_id") or "") or None) for keys in results
+        hide = self._specials.hide
+        new = [
+            dataclasses.replace(
+                one, content=hide(one.content), result_object=hide(one.result_object), extra=hide(one.extra)
+            )
+            for one in new
         ]
-        calls[-1] = calls[-1]._replace(arguments={"key": _ANSWER})
-        marked = [dataclasses.replace(message, content=_REPLY, result_object=None) for message in new]
-        # Some templates show a tool's result only after a call.
-        for answer in (Message("assistant", _ANSWER), Message("assistant", None, calls=tuple(calls))):
-            with suppress(TemplateRefusal):
-                if self._text_after(conversation, answer, marked).count(_REPLY) >= len(new):
-                    return answer
-        self._render(conversation, [*conversation.messages, Message("assistant", _ANSWER), *new])  # may refuse
-        raise BadRecord(
-            f"the chat template drops earlier answers or messages of role {new[0].role!r}, so an episode cannot go on. "
-            "Use another chat_template, such as chatml."
-        )
+        conversation = opening.conversation
+        if conversation is None:
+            return self._tokenize("".join(text for message in new for text in message.texts), plain=True)
+        spelling = self._spelling(conversation)
+        new = self._chats.fit(Conversation(new, None), spelling.name, counts).messages
+        calls = [call._replace(name=hide(call.name)) for call in calls]
 
-    def _text_after(self, conversation: Conversation, answer: Message, new: Sequence[Message]) -> str:
-        return self._render(conversation, [*conversation.messages, answer, *new]).partition(_ANSWER)[2]
+        def render(messages: Sequence[Message], prompt: bool) -> str:
+            return spelling.render([*conversation.messages, *messages], conversation.tools, prompt)
 
-    def _render(self, conversation: Conversation, messages: Sequence[Message]) -> str:
-        dialect, _ = self._dialect(conversation)
-        tools = conversation.tools or dialect.template.tools
-        return dialect.template.render(dialect.spell(messages), tools, prompt=True)
+        return self._tokenize(spelling.joints.text(render, calls, new, self._tokenizer.decode(last_ids)))
 
-    def _dialect(self, conversation: Conversation) -> tuple[Dialect, DroppedContentFinder]:
-        return self._dialects(self._chats.template_name(conversation), conversation.template_arguments)
+    def spell(self, opening: EncodedPrompt, messages: Sequence[Message]) -> list[dict[str, Any]]:
+        """Return messages as the prompt's template gets them."""
+        assert opening.conversation is not None
+        return self._spelling(opening.conversation).dialect.spell(messages)
+
+    def can_call_tools(self, opening: EncodedPrompt) -> bool:
+        """Return whether the prompt has tools, and calls of them can be read."""
+        return bool(opening.tools) and _can_read_answers()
+
+    def read_answer(self, opening: EncodedPrompt, text: str, with_calls: bool) -> Answer:
+        if opening.conversation is None:
+            return Answer(text)
+        return self._spelling(opening.conversation).reader.read(text, opening.tools if with_calls else None)
+
+    def _spelling(self, conversation: Conversation) -> "_Spelling":
+        return self._spellings(self._chats.template_name(conversation), conversation.template_arguments)
 
     def _escape(self, value: Any) -> Any:
         return self._specials.hide(value) if self._escapes else value
@@ -190,12 +247,48 @@ class PromptEncoder:
         return list(ids.values.tolist())
 
 
-def _learn_dialect(chats: ChatEncoder, name: str, arguments: str) -> tuple[Dialect, DroppedContentFinder]:
-    dialect = Dialect(chats.make_template(name, arguments))
-    return dialect, DroppedContentFinder(dialect.template, dialect)
+class _Spelling:
+    """What is learned about one template with one record's arguments. Most of it is learned when it is first needed."""
+
+    def __init__(
+        self, chats: ChatEncoder, tokenizer: Tokenizer, response_template: Callable[[], Any], name: str, arguments: str
+    ) -> None:
+        self.name = name
+        self.dialect = Dialect(chats.make_template(name, arguments))
+        self.dropped = DroppedContentFinder(self.dialect.template, self.dialect)
+        self._specials = chats.specials
+        self._tokenizer = tokenizer
+        self._response_template = response_template
+
+    def render(self, messages: Sequence[Message], tools: Tools, prompt: bool) -> str:
+        template = self.dialect.template
+        return template.render(self.dialect.spell(messages), tools or template.tools, prompt)
+
+    @functools.cached_property
+    def joints(self) -> Joints:
+        answers, stops = self._endings
+        return Joints(answers.frame, stops, self._specials)
+
+    @functools.cached_property
+    def reader(self) -> AnswerReader:
+        return AnswerReader(self.dialect, *self._endings, self._response_template())
+
+    @functools.cached_property
+    def _endings(self) -> tuple[AnswerFinder, Stops]:
+        eos = self._tokenizer.named_tokens.get("eos_token", "")
+        answers = AnswerFinder(self.dialect.template, self.dialect, eos)
+        return answers, Stops(answers, self.dialect, eos or _NO_EOS, self._tokenizer.special_tokens)
 
 
-def _read_reply(given: object) -> list[Message]:
+@functools.cache
+def _can_read_answers() -> bool:
+    """Return whether transformers' parser is installed. Rollouts on servers need no transformers otherwise."""
+    with suppress(ImportError):
+        return importlib.util.find_spec("transformers.utils.chat_parsing.response_templates") is not None
+    return False
+
+
+def read_reply(given: object) -> list[Message]:
     """Read a user's text, a single message, or a list of messages."""
     if isinstance(given, str):
         given = {"role": "user", "content": given}

@@ -41,6 +41,10 @@ class SpecialTokens:
         match = self._pattern.search(text)
         return match.span() if match else (0, 0)
 
+    def ends(self, text: str) -> bool:
+        """Return whether the text ends with a special token."""
+        return text.endswith(tuple(self._tokens))
+
     def blank(self, text: str) -> str:
         """Return the text with a space in place of each special token."""
         return text if self.find(text) is None else self._pattern.sub(" ", text)

@@ -41,6 +41,16 @@ def load_tokenizer(given: Any, eos_token: str | None, cache_folder: Path) -> Tok
     return tokenizer
 
 
+def find_response_template(given: Any) -> Any:
+    """Return the response template of what `load_tokenizer` was given, or None if it has none."""
+    if not isinstance(given, str | os.PathLike):
+        return getattr(given, "response_template", None)
+    path = Path(given).expanduser()
+    if not path.exists():
+        return Pretrained.on_hub(os.fspath(given)).response_template()
+    return Pretrained.in_folder(path if path.is_dir() else path.parent).response_template()
+
+
 def _from_name(name: str, cache_folder: Path) -> _Exported | Tokenizer:
     path = Path(name).expanduser()
     if path.is_file():

@@ -89,6 +89,10 @@ class Pretrained:
         }
         return files or templates_by_name(self._settings.get("chat_template"))
 
+    def response_template(self) -> Any:
+        """Return the description of the model's answers for transformers' parser, or None."""
+        return self._settings.get("response_template")
+
     def stands_alone(self, definition: Definition) -> bool:
         """Return whether every version of transformers gives the ids of `tokenizer.json` itself.
 

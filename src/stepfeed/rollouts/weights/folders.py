@@ -10,12 +10,13 @@ from typing import Any
 from stepfeed.checks import check_int
 from stepfeed.engines.server import NotFound
 from stepfeed.errors import EngineError, StepfeedError, StorageError, brief, printable
-from stepfeed.rollouts.weights.transports import Servers, Transport, torch_dtype
-from stepfeed.rollouts.weights.weights import NamedTensor, Weights
+from stepfeed.rollouts.weights.checkpoint import INDEX_FILE
+from stepfeed.rollouts.weights.policy import NamedTensor
+from stepfeed.rollouts.weights.transports import Servers, Transport, refuse_quantized, torch_dtype
+from stepfeed.rollouts.weights.weights import Weights
 from stepfeed.tensor_files import Unreadable, open_tensors
 
 _SHARD_BYTES = 4 << 30
-_INDEX_FILE = "model.safetensors.index.json"
 _ADAPTER_FILE = "adapter_model.safetensors"
 
 
@@ -34,23 +35,35 @@ class _FolderTransport(Transport):
 
 
 class Disk(_FolderTransport):
-    """A transport that writes whole checkpoints and keeps the last `keep`. `dtype`, such as "bfloat16", casts them."""
+    """A transport that writes whole checkpoints and keeps the last `keep`. `dtype` replaces the servers' type."""
 
     def __init__(self, *, keep: int = 1, dtype: str | None = None) -> None:
         super().__init__(check_int("keep", keep, 0))
         self._dtype = torch_dtype(dtype)
 
+    def check_server(self, server: Any, weights: Weights) -> None:
+        refuse_quantized(server, weights)
+        if server.facts.has_own_drafter:
+            raise EngineError(
+                f"{server.name} would load the policy's checkpoint into its drafter too. Use the broadcast transport."
+            )
+
     def stage(self, weights: Weights) -> None:
         folder = self.folder / weights.label
+        config = weights.checkpoint.config if weights.checkpoint else {}
         with _writing(folder):
-            weights.model.config.save_pretrained(str(folder))
+            folder.mkdir(parents=True)
+            if config or weights.model is None:
+                (folder / "config.json").write_text(json.dumps(config))
+            else:
+                weights.model.config.save_pretrained(str(folder))
         weight_map: dict[str, str] = {}
         for number, bucket in enumerate(weights.buckets(_SHARD_BYTES, self._dtype), 1):
             file = f"model-{number:05}.safetensors"
             _write_tensors(folder / file, bucket)
             weight_map |= {name: file for name, _ in bucket}
         with _writing(folder):
-            (folder / _INDEX_FILE).write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
+            (folder / INDEX_FILE).write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
         _verify(folder, is_adapter=False)
 
     async def load(self, server: Any, label: str) -> None:
@@ -66,9 +79,17 @@ class Lora(_FolderTransport):
     def __init__(self, *, keep: int | None = None) -> None:
         super().__init__(-1 if keep is None else check_int("keep", keep, 0))  # `Rollouts` replaces -1 by the default
 
+    def check_server(self, server: Any, weights: Weights) -> None:
+        if weights.adapts_towers and not server.facts.adapts_towers:
+            flag = "Start it with --enable-tower-connector-lora and VLLM_SERVER_DEV_MODE=1, leave"
+            raise EngineError(
+                f"The policy's LoRA adapts the vision tower, which {server.name} would ignore. "
+                f"{flag if server.kind == 'vllm' else 'Leave'} the tower out of the LoRA, or use another transport."
+            )
+
     def stage(self, weights: Weights) -> None:
         folder = self.folder / weights.label
-        config = weights.policy.peft_config[weights.policy.active_adapter]
+        config = weights.adapter_config()
         tensors = list(weights.tensors())
         with _writing(folder):
             config.save_pretrained(str(folder))
@@ -115,7 +136,7 @@ def _verify(folder: Path, is_adapter: bool) -> None:
         json.loads((folder / ("adapter_config.json" if is_adapter else "config.json")).read_bytes())
         files = {_ADAPTER_FILE}
         if not is_adapter:
-            files = set(json.loads((folder / _INDEX_FILE).read_bytes())["weight_map"].values())
+            files = set(json.loads((folder / INDEX_FILE).read_bytes())["weight_map"].values())
         for file in files:
             with open_tensors(folder / file):
                 pass

@@ -29,8 +29,14 @@ class LanguageModelling(Objective):
         self._encoding = context.source.encoding
         self.sees_images = self._encoding.processor is not None
         frozen_dtype = torch.bfloat16 if context.world.uses_bfloat16(self._settings.precision) else torch.float32
+        adapts_towers = not (context.source.publishes_adapters and self.sees_images)
         self._build = Build(
-            self._encoding.tokenizer, self.sees_images, self._gives_scores, frozen_dtype, context.sharding
+            self._encoding.tokenizer,
+            self.sees_images,
+            self._gives_scores,
+            frozen_dtype,
+            context.sharding,
+            adapts_towers,
         )
         self.model, self.identity = build_model(self._settings, self._build)
         if not (context.world.rank or self._gives_scores):

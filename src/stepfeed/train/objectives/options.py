@@ -27,10 +27,17 @@ class Eagle3(msgspec.Struct, kw_only=True):
 class Grpo(msgspec.Struct, kw_only=True):
     """The keys of `train.grpo`."""
 
+    loss: Literal["grpo", "gspo", "cispo"] = "grpo"
     updates: Count = 1
-    clip: Amount = 0.2
+    clip: Amount | None = None
     clip_high: Amount | None = None
     max_weight: Amount = 5.0
+    kl: Amount = 0.0
+
+    def __post_init__(self) -> None:
+        if self.clip is None:  # the ranges of the methods' papers
+            self.clip, usual_high = {"grpo": (0.2, None), "gspo": (3e-4, 4e-4), "cispo": (1.0, 4.0)}[self.loss]
+            self.clip_high = usual_high if self.clip_high is None else self.clip_high
 
 
 class Dpo(msgspec.Struct, kw_only=True):

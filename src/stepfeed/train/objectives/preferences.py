@@ -13,7 +13,7 @@ from stepfeed.batch.copies import on_device
 from stepfeed.batch.preferences import LABELS
 from stepfeed.batch.trial import trial_mode
 from stepfeed.errors import ConfigError
-from stepfeed.models.logprobs import span_logprobs
+from stepfeed.models.logprobs import span_logprobs, target_logprobs
 from stepfeed.train.models import Build, build_frozen_copy
 from stepfeed.train.objectives.base import Tallies, TrainContext
 from stepfeed.train.span_losses import SPAN_LOSSES, SPAN_TARGETS
@@ -32,6 +32,11 @@ class Reference:
         """Return `span_logprobs`, without gradients. Under FSDP, all ranks call this together."""
         with trial_mode(self._model), self._without_adapter():
             return span_logprobs(self._model, batch)
+
+    def target_logprobs(self, batch: Batch, temperature: float) -> Tensor:
+        """Return each target's log-probability, as `logprobs` returns each span's."""
+        with trial_mode(self._model), self._without_adapter():
+            return target_logprobs(self._model, batch, temperature)
 
     def _without_adapter(self) -> AbstractContextManager[Any]:
         if not self._is_adapted:

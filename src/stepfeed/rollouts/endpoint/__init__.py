@@ -1,0 +1,1 @@
+"""The OpenAI-compatible endpoint through which an agent talks to the policy."""

@@ -1,0 +1,1 @@
+"""Runs a reward function in worker processes, unless it shares state with the program."""
