@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from support import plain, wait_until, write_jsonl
-from support.rollouts import groups_in, length_reward, numbered_prompts
+from support.rollouts import groups_in, length_reward, numbered_prompts, shake
 from support.teachers import spans_in
 from support.training import CONFIG
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -20,12 +20,6 @@ from stepfeed import ConfigError, DataError, Source, StepfeedWarning
 from stepfeed.rollouts import Rollouts, rewards_differ
 
 quietly = pytest.mark.filterwarnings("ignore::stepfeed.StepfeedWarning")
-
-
-def shake(policy, step):
-    torch.manual_seed(step)
-    for parameter in policy.parameters():
-        parameter.data += 0.1 * torch.randn_like(parameter)
 
 
 @torch.no_grad()

@@ -3,7 +3,7 @@
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 SMALL = {
     **dict.fromkeys(
@@ -19,15 +19,19 @@ SMALL = {
 }
 
 
+def _sizes_for(default, sizes):
+    """Those of the sizes that this kind of config has."""
+    return {
+        default.attribute_map.get(name, name): value
+        for name, value in sizes.items()
+        if (name in vars(default) or hasattr(default, name))
+        and not isinstance(getattr(type(default), name, None), property)
+    }
+
+
 def tiny_model(kind, attention=None, **changes):
-    default, sizes = AutoConfig.for_model(kind), {}
-    for name, value in SMALL.items():
-        if (name in vars(default) or hasattr(default, name)) and not isinstance(
-            getattr(type(default), name, None), property
-        ):
-            sizes[default.attribute_map.get(name, name)] = value
     torch.manual_seed(0)
-    config = AutoConfig.for_model(kind, **sizes | changes)
+    config = AutoConfig.for_model(kind, **_sizes_for(AutoConfig.for_model(kind), SMALL) | changes)
     return AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
 
 
@@ -40,3 +44,25 @@ class Largest(TorchDispatchMode):
         result = operation(*arguments, **named or {})
         self.size = max([self.size, *(one.numel() for one in tree_leaves(result) if isinstance(one, torch.Tensor))])
         return result
+
+
+_TOWER = {
+    **dict.fromkeys(("hidden_size", "intermediate_size"), 16),
+    **dict.fromkeys(("num_hidden_layers", "depth"), 1),
+    **dict.fromkeys(("num_attention_heads", "num_heads"), 2),
+    **dict.fromkeys(("out_hidden_size", "vision_output_dim", "projector_input_dim", "projector_output_dim"), 32),
+    "head_dim": 8,
+    "deepstack_visual_indexes": [0],
+}
+
+
+def tiny_multimodal_model(kind, **changes):
+    """`changes` are those of the language model."""
+    default = AutoConfig.for_model(kind)
+    parts = {
+        name: _sizes_for(part, sizes) | {"model_type": part.model_type} | own
+        for name, sizes, own in (("text_config", SMALL, changes), ("vision_config", _TOWER, {}))
+        if (part := getattr(default, name))
+    }
+    torch.manual_seed(0)
+    return AutoModelForImageTextToText.from_config(AutoConfig.for_model(kind, **parts)).eval()

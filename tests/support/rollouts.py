@@ -12,6 +12,14 @@ def length_reward(record, episode):
     return len(episode.tokens) + record["number"] / 1000
 
 
+def shake(policy, seed, size=0.1):
+    """Changes what training would change."""
+    torch.manual_seed(seed)
+    for parameter in policy.parameters():
+        if parameter.requires_grad:
+            parameter.data += size * torch.randn_like(parameter)
+
+
 def numbered_prompts(count):
     return [{"question": f"n{number}?", "number": number} for number in range(count)]
 
@@ -24,8 +32,8 @@ class Arena:
         self.policy = AutoModelForCausalLM.from_pretrained(model)
         self.prompts = write_jsonl(folder / "prompts.jsonl", numbered_prompts(60))
 
-    def server(self, kind="vllm", **options):
-        self._open.append(StubPolicy(self.model, kind, **options))
+    def server(self, kind="vllm", model=None, **options):
+        self._open.append(StubPolicy(model or self.model, kind, **options))
         return self._open[-1]
 
     def rollouts(self, *servers, sources=None, **options):

@@ -297,8 +297,10 @@ class Communicator:
 
     def __init__(self, info):
         rank, size = info.get("rank_offset", 0), info["world_size"]
-        store = c10d.TCPStore(info["master_address"], info["master_port"], size, not rank, timedelta(seconds=20))
-        self.group = c10d.ProcessGroupGloo(store, rank, size, timedelta(seconds=20))
+        store = torch.distributed.TCPStore(
+            info["master_address"], info["master_port"], size, not rank, timedelta(seconds=20)
+        )
+        self.group = torch.distributed.ProcessGroupGloo(store, rank, size, timedelta(seconds=20))
 
     def broadcast(self, tensor, src):
         self.group.broadcast(tensor, src).wait()

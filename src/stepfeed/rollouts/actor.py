@@ -20,7 +20,7 @@ from stepfeed.rollouts.prompts import Prompt
 from stepfeed.rollouts.transcript import Transcript, Turn
 from stepfeed.workers.threads import in_thread
 
-_CLOSING_TOKENS = 32  # enough to hold the marker that ends an answer, even if it is spelled in bytes
+_CLOSING_TOKENS = 64  # enough to hold the markers that end an answer, even if they are spelled in bytes
 
 
 class Asking(NamedTuple):

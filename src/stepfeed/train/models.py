@@ -211,14 +211,21 @@ def _with_lora(model: Any, lora: Lora, build: Build) -> Any:
     peft = optional("peft", "train.lora", "train")
     task = "SEQ_CLS" if build.gives_scores else "CAUSAL_LM"
     config = peft.LoraConfig(task_type=task, r=lora.rank, lora_alpha=lora.alpha, target_modules=lora.modules)
-    if lora.modules == "all-linear" and not build.adapts_towers:
-        config.exclude_modules = {name for name, _ in model.named_modules() if is_in_tower(f"{name}.")}
+    left_out = {name for name, module in model.named_modules() if _gets_no_lora(name, module, build)}
+    if lora.modules == "all-linear" and left_out:
+        config.exclude_modules = left_out
     try:
         return peft.get_peft_model(model, config)
     except ValueError as error:
         raise ConfigError(
             f"train.lora does not fit the model ({brief(str(error), 300)}). Check its modules."
         ) from error
+
+
+def _gets_no_lora(name: str, module: Any, build: Build) -> bool:
+    """Return whether `all-linear` leaves a module out. peft cannot wrap Llama 4's router, which is a linear layer."""
+    is_router = isinstance(module, torch.nn.Linear) and type(module).__name__.endswith("Router")
+    return is_router or (not build.adapts_towers and is_in_tower(f"{name}."))
 
 
 def _freeze(model: Any, part: str) -> None:

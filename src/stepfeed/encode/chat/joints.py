@@ -75,6 +75,9 @@ class Joints:
     def _without_written_marker(self, text: str, last_text: str) -> str:
         """Remove the marker at the text's start if the model has ended its answer with it, or with another ending."""
         stripped = text.lstrip()
+        ending = self._frame.ending.strip()  # may be several markers
+        if ending and stripped.startswith(ending) and last_text.endswith(ending):
+            return stripped.removeprefix(ending)
         marker = self._first_marker(stripped)
         if not marker:
             return text
