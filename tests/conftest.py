@@ -113,6 +113,14 @@ def pretrained(tmp_path_factory, oracle):
     return save_tiny_model(tmp_path_factory.mktemp("pretrained"), oracle)
 
 
+@pytest.fixture(scope="session")
+def drafted_teacher(tmp_path_factory, oracle):
+    """The folder of a tiny model of four layers, in several shards."""
+    from support.drafters import save_teacher
+
+    return save_teacher(tmp_path_factory.mktemp("teacher"), oracle, "50KB")
+
+
 @pytest.fixture
 def served(tmp_path):
     from support.teachers import Classroom

@@ -5,9 +5,8 @@ import hashlib
 from agents import Agent, RunConfig, Runner, function_tool
 from agents.models.openai_provider import OpenAIProvider
 
-INSTRUCTIONS = """Look up the locker, then answer with its number. Example:
-Which locker has Tom?
-<tool_call>{"name": "locker", "arguments": {"who": "Tom"}}</tool_call>"""
+INSTRUCTIONS = """Look up the locker, then answer with its number.
+For Tom, write: <tool_call>{"name": "locker", "arguments": {"who": "Tom"}}</tool_call>"""
 
 
 def locker_of(who):

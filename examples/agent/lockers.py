@@ -4,6 +4,7 @@ python lockers.py FOLDER writes the prompts. The held-out ones are about other p
 """
 
 import json
+import logging
 import sys
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from agent import ask, locker_of
 TRAIN = "Anna Ben Carla David Elena Frank Grace Henry Iris Jack Karen Leo Maria Nick Olga Paul Rosa Sam Tina Victor"
 TRAIN += " Wendy Adam Bella Chris Diana Eric Fiona George Helen Ivan Julia Kevin Laura Mark Nina Oscar Peter Ruth"
 TEST = "Alice Bruno Clara Daniel Emma Felix Gina Hugo Ingrid James Kate Lucas Mia Noah Owen Sofia"
+logging.getLogger("openai.agents").disabled = True  # it logs an error for each answer that is cut short
 QUESTIONS = ("Which locker has {}?", "Find the locker of {}.")
 
 
@@ -22,12 +24,13 @@ async def play(record, client):
     async with openai.AsyncOpenAI(base_url=client.base_url, api_key=client.api_key) as connection:
         try:
             result = await ask(record["question"], connection)
-        except agents.AgentsException:  # an unknown tool, too many turns, or an answer that was cut short
-            return 0.0
+            items, answer = result.new_items, result.final_output
+        except agents.AgentsException as error:  # an unknown tool, too many turns, or an answer that was cut short
+            items, answer = error.run_data.new_items if error.run_data else [], ""
     number = locker_of(record["who"])
-    if not any(item.type == "tool_call_output_item" and item.output == number for item in result.new_items):
+    if not any(item.type == "tool_call_output_item" and item.output == number for item in items):
         return 0.0
-    return 1.0 if number in result.final_output else 0.5
+    return 1.0 if number in answer else 0.5
 
 
 if __name__ == "__main__":

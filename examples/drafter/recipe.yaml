@@ -1,4 +1,11 @@
 # An EAGLE-3 drafter for SmolLM2, on its own answers to GSM8K. docs/drafters.md has the steps.
+regenerate:
+  sources: ../../runs/gsm8k/train.jsonl
+  output: ../../runs/drafter/train.jsonl
+  max_new_tokens: 192
+  limit: 1400
+  concurrency: 128
+
 data:
   sources: ../../runs/drafter/train.jsonl
   tokenizer: HuggingFaceTB/SmolLM2-135M-Instruct

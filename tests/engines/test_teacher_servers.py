@@ -70,6 +70,9 @@ def test_captured_replies_of_real_vllm_are_understood(tmp_path, store, transfer)
         ("inf", "non-finite"),
         ("-inf", "non-finite"),
         ("wrong ids", "token 2 is 4, not 3"),
+        ("zero", "the states are all zero"),
+        ("zero layer", "of a layer are all zero"),
+        ("zero end", "of token 2 are all zero"),
         ("wrong echo", "echoed do not match"),
         ("short", "no-enable-prefix-caching"),
         ("few layers", r"shape \[3, 2, 4\], not \[3, 3, 4\]"),
@@ -103,8 +106,22 @@ def test_a_value_too_large_for_the_dtype_is_refused(served):
         served.feed(ONE, dtype="float16", retries=0, strict=True)[0]
 
 
-def test_a_file_is_read_only_once_its_lock_is_free(served):
-    served.server.fault = always("late")
+def test_a_span_may_begin_with_padding_whose_states_are_zero(served):
+    served.server.states = lambda ids: fake_states(ids, 3, HIDDEN) * torch.tensor(ids).bool()[:, None, None]
+    assert_right(served.feed(records_of([0, 0, 3]), retries=0, strict=True)[0], served.server.states)
+
+
+def test_limits_that_a_full_row_exceeds_are_named_at_the_first_step(served, store):
+    with pytest.warns(StepfeedWarning, match="takes 1023 tokens, and seq_len is 1024"):
+        assert_right(served.feed(ONE, {"seq_len": 1024})[0])
+    url = served.another(store=store).url
+    with pytest.warns(StepfeedWarning, match="at least 192 bytes.*local_buffer_size from 190"):
+        assert_right(served.feed(ONE, urls=url, mooncake={"local_buffer_size": 190})[0])
+
+
+@pytest.mark.parametrize("fault", ["late", "no lock"])
+def test_a_file_is_read_only_once_it_is_whole(served, fault):
+    served.server.fault = always(fault)
     assert_right(served.feed(ONE, retries=0)[0])
     assert served.left() == []
 
@@ -161,12 +178,12 @@ def test_a_failed_span_becomes_padding_and_its_neighbours_stay_as_they_are(serve
 
 
 def test_consecutive_failures_trip_the_breaker_and_a_success_resets_it(served):
-    served.server.fault = lambda ids, attempt: None if ids[0] in (1, 4) else "cut"
+    served.server.fault = lambda ids, attempt: None if ids[0] in (1, 4) else "nan"
     feed = served.feed(records_of(*([n, n] for n in range(5))), retries=0, max_failures=2)
     with pytest.warns(StepfeedWarning) as caught:
         batches = list(feed)
     assert [(batch.lost_tokens, batch.fatal) for batch in batches] == [(1, 0), (0, 0), (1, 0), (1, 1), (0, 0)]
-    assert "2 spans in a row" in batches[3].failure and "cut short" in batches[3].failure
+    assert "2 spans in a row" in batches[3].failure and "non-finite" in batches[3].failure
     assert any("Step 3 is fatal" in str(warning.message) for warning in caught)
     assert feed.stats()["teacher"]["failed"] == 3
 

@@ -128,7 +128,7 @@ def test_an_agent_of_the_agents_sdk_with_a_sub_agent(stage, api):
                 """Looks a key up."""
                 return (await agents.Runner.run(agents.Agent("helper"), f"Find {key}.", run_config=config)).final_output
 
-            agent = agents.Agent("main", instructions="Use tools.", tools=[look_up])
+            agent = agents.Agent("main", instructions=f"Use tools. Like this: {CALLS}", tools=[look_up])
             if "streamed" in api:
                 result = agents.Runner.run_streamed(agent, "Q", run_config=config)
                 assert [event async for event in result.stream_events()]
@@ -144,7 +144,7 @@ def test_an_agent_of_the_agents_sdk_with_a_sub_agent(stage, api):
     batch, texts = stage.step(play)
     [main] = [text for text in texts if "Use tools." in text]
     assert outputs == ["Done."] and len(texts) == 3 and main.count("<|im_start|>tool\nFound.") == 2
-    assert batch.fields["episode"] == [0] * 3
+    assert batch.fields["episode"] == [0] * 3 and "Looks a key up." in main
 
 
 def test_branches_and_rewritten_history_are_further_sequences_with_their_episodes_advantage(stage):

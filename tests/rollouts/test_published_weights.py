@@ -456,7 +456,8 @@ import resource
 from stepfeed.rollouts import Rollouts
 resource.setrlimit(resource.RLIMIT_NOFILE, (64, {resource.getrlimit(resource.RLIMIT_NOFILE)[1]}))
 sizes = dict(group_size=50, groups_per_step=2, max_new_tokens=4, seq_len=64, retries=0, reward=lambda *_: 0)
-rollouts = Rollouts("prompts.jsonl", model={str(arena.model)!r}, urls={server.url!r}, run_dir="run", tensors="numpy", **sizes)
+sizes |= dict(run_dir="run", tensors="numpy")
+rollouts = Rollouts("prompts.jsonl", model={str(arena.model)!r}, urls={server.url!r}, **sizes)
 next(rollouts)
 """
     subprocess.run([sys.executable, "-c", program], cwd=arena.folder, timeout=120, check=True)

@@ -142,8 +142,9 @@ for layer in policy.model.layers:
     plan = {"gate_proj": ColwiseParallel(), "up_proj": ColwiseParallel(), "down_proj": RowwiseParallel()}
     parallelize_module(layer.mlp, mesh["tp"], plan)
 sizes = dict(group_size=4, groups_per_step=2, max_new_tokens=8, seq_len=32, max_steps=2, reward=length_reward)
+sizes |= dict(run_dir=f"{folder}/run", data_parallel=mesh["dp"])
 seen = []
-with Rollouts(f"{folder}/prompts.jsonl", model=model, urls=url, run_dir=f"{folder}/run", data_parallel=mesh["dp"], **sizes) as rollouts:
+with Rollouts(f"{folder}/prompts.jsonl", model=model, urls=url, **sizes) as rollouts:
     for batch in rollouts:
         seen.append(batch["input_ids"].tolist())
         rollouts.publish(policy)

@@ -172,7 +172,8 @@ def reward(record, episode):
     pathlib.Path(f"{{os.getpid()}}.pids").touch(), os.kill(os.getppid(), 9)
     re.match(r"(\\w+\\s?)+$", "a" * 60 + "!")
 sizes = dict(group_size=1, groups_per_step=1, max_new_tokens=4, seq_len=64, reward_timeout=0.3, tensors="numpy")
-next(Rollouts("prompts.jsonl", model={str(arena.model)!r}, urls={arena.server().url!r}, run_dir="run", reward=reward, **sizes))
+sizes |= dict(run_dir="run", reward=reward)
+next(Rollouts("prompts.jsonl", model={str(arena.model)!r}, urls={arena.server().url!r}, **sizes))
 """
     subprocess.run([sys.executable, "-c", program], cwd=arena.folder, timeout=120)
     [[pid]] = stuck_processes(arena.folder)

@@ -1,7 +1,7 @@
 """A stand-in for a vLLM or SGLang server that generates.
 
 For generating, its weights are one number, the first of the final norm. Each logprob is `-weights / 100`, so it shows
-which made it. The logprobs of a prompt are true: transformers computes them from the tensors that the stub has received.
+which made it. The logprobs of a prompt are true: transformers computes them from the tensors received.
 """
 
 import asyncio
@@ -171,9 +171,20 @@ class StubPolicy(Served):
         return kinds[type(config)].from_pretrained(None, config=config, state_dict=tensors, dtype=torch.float32)
 
     @torch.no_grad()
-    def _score(self, ids, adapter):
+    def _score(self, ids, adapter, body=None):
         self.scored += 1
-        logits = self.served_model(adapter)(input_ids=torch.tensor([ids]), use_cache=False).logits[0, :-1]
+        logits = self.served_model(adapter)(input_ids=torch.tensor([ids]), use_cache=False).logits[0]
+        if body:  # its prompts are prefixes of the first
+            wanted = body["logprob_token_ids"]
+            found = logits.log_softmax(-1)[:, wanted].tolist()
+            tops = [
+                {
+                    f"token_id:{token}": one + self._dice.gauss(0, self.noise)
+                    for token, one in zip(wanted, row, strict=True)
+                }
+                for row in (found[len(prompt) - 1] for prompt in body["prompt"])
+            ]
+            return {"choices": [{"finish_reason": "length", "logprobs": {"top_logprobs": [top]}} for top in tops]}
         logprobs = logits.log_softmax(-1)[range(len(ids) - 1), ids[1:]].tolist()
         pairs = [(token, one + self._dice.gauss(0, self.noise)) for token, one in zip(ids[1:], logprobs, strict=True)]
         if self.kind == "sglang":
@@ -190,6 +201,10 @@ class StubPolicy(Served):
         if body.get("logprobs") == 1 or "top_logprobs_num" in body:
             return self._probed(options)
         adapter = body.get("lora_path") or (body.get("model", self.model) != self.model and body["model"])
+        if "logprob_token_ids" in body:
+            return self._score(ids[0], adapter, body)
+        if "prompt_logprobs" in body and adapter:  # as on a CPU, if other requests are running
+            return _captured("error_engine_dead")
         if "prompt_logprobs" in body or "logprob_start_len" in body:
             return self._score(ids, adapter)
         urls = body.get("image_data") or [part["url"] for part in body.get("content_parts", ())]

@@ -119,6 +119,9 @@ class StubVllm(Served):
         tensors = {"hidden_states": self.states(ids), "token_ids": torch.tensor(ids)}
         if fault in ("nan", "inf", "-inf"):
             tensors["hidden_states"][-1, -1, -1] = float(fault)
+        for zeros, where in (("zero", ...), ("zero layer", (slice(None), 1)), ("zero end", -1)):
+            if fault == zeros:
+                tensors["hidden_states"][where] = 0
         tensors["token_ids"][-1] += fault == "wrong ids"
         tensors["hidden_states"] = tensors["hidden_states"][fault == "short" :, fault == "few layers" :].contiguous()
         name = f"cmpl-{body.get('request_id', 'x')}-0-{uuid.uuid4().hex[:8]}"
@@ -143,6 +146,9 @@ class StubVllm(Served):
         path, data = self.folder / f"{name}.safetensors", safetensors.torch.save(tensors)
         if isinstance(fault, dict) or fault == "plain":
             return None
+        if fault == "no lock":
+            self._later(0.2, lambda: path.write_bytes(data[:-5])), self._later(0.5, lambda: path.write_bytes(data))
+            return {"hidden_states_path": str(path)}
         lock = os.open(f"{path}.lock", os.O_CREAT | os.O_WRONLY)
         fcntl.flock(lock, fcntl.LOCK_EX)
         if fault == "late":

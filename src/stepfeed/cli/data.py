@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from stepfeed.checks import check_choice
 from stepfeed.cli.arguments import (
     AsJson,
     BatchSize,
@@ -37,20 +38,32 @@ def init(
     model: Annotated[str, typer.Option(help="The Hub name or the folder of the model to fine-tune.")],
     chat_template: Annotated[str | None, typer.Option(help="A file, another model, or chatml.")] = None,
     subset: Annotated[str | None, typer.Option(help="The subset of a data set that has several.")] = None,
+    drafter: Annotated[bool, typer.Option("--drafter", help="Train a drafter for the model, from prompts.")] = False,
+    family: Annotated[str | None, typer.Option(help="Of the drafter: eagle3, the default, or dflash.")] = None,
+    server: Annotated[str | None, typer.Option(help="For the drafter: vllm, the default, or sglang.")] = None,
     output: Output = Path("recipe.yaml"),
 ) -> None:
     """Write a short recipe that fits the data.
 
     \b
     stepfeed init chats.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct
+    stepfeed init prompts.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct --drafter
     """
+    from stepfeed.report.drafter_starter import drafter_recipe
     from stepfeed.report.starter import starter_recipe
 
+    if (family or server) and not drafter:
+        raise ConfigError("--family and --server describe a drafter. Add --drafter.")
     if output.exists() or output.suffix not in (".yaml", ".yml"):
         raise ConfigError(f"{printable(str(output))} exists, or does not end in .yaml. Name another with --output.")
     _check_output_path(output)
-    with progress_bar("reading") as progress:
-        text = starter_recipe(data, subset, model, chat_template, output, progress)
+    if drafter:
+        family = check_choice("--family", family or "eagle3", ("eagle3", "dflash"))
+        server = check_choice("--server", server or "vllm", ("vllm", "sglang"))
+        text = drafter_recipe(data, subset, model, chat_template, output, family, server)
+    else:
+        with progress_bar("reading") as progress:
+            text = starter_recipe(data, subset, model, chat_template, output, progress)
     _write_output(output, text.encode())
     for line in text.splitlines():
         say(line)

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import stepfeed
-from stepfeed.cli import cache, data, explain, train
+from stepfeed.cli import cache, data, explain, regenerate, train
 from stepfeed.errors import StepfeedError, StepfeedWarning
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -17,6 +17,7 @@ _COMMANDS: dict[Any, str] = {
     data.check: "Count what is in the data, and say what to mend.",
     explain.explain: "Show a step as text, or find a record's steps.",
     data.report: "Write one HTML file about the data and the run.",
+    regenerate.regenerate: "Replace the answers of chats with a teacher's own.",
     data.prepare: "Encode all the data into the cache.",
     train.train: "Train a model, or go on training it.",
     train.export: "Write a checkpoint as a model.",

@@ -2,11 +2,12 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from stepfeed.cli.arguments import AsJson, Overrides, RecipePath
+from stepfeed.cli.terminal import say
 from stepfeed.errors import optional
 
 if TYPE_CHECKING:
@@ -30,6 +31,11 @@ def train(
     torchrun --nproc-per-node 4 -m stepfeed train recipe.yaml
     """
     checked_recipe = _load_for_training(recipe, overrides)
+    if output := checked_recipe.section("regenerate", None).get("output"):
+        from stepfeed.regenerate.output import is_finished
+
+        if not is_finished(Path(checked_recipe.resolve(str(output)))):
+            raise checked_recipe.error("the teacher's answers are not all there yet. Run `stepfeed regenerate` first.")
     from stepfeed.train import run
 
     outcome = run.train(checked_recipe, amend=amend, resume_from=resume_from, stop_at=stop_at)
@@ -67,17 +73,21 @@ def acceptance(
     stepfeed acceptance recipe.yaml --prompts 20
     """
     checked_recipe = _load_for_training(recipe, overrides)
-    from stepfeed.train.objectives.eagle3.acceptance import measure
+    from stepfeed.train.objectives.drafting.acceptance import measure
 
     result = measure(checked_recipe, prompts, max_new_tokens, depths)
     if as_json:
         print(json.dumps(result))
         return
-    shares = ", ".join(f"{share:.0%}" for share in result["accepted_per_depth"])
-    print(
-        f"Acceptance length {result['acceptance_length']:.2f}, over {result['drafts']:,} drafts. Accepted at each "
-        f"depth: {shares}.\n{result['identical_to_greedy']} of {result['prompts']} outputs equal the teacher's own."
-    )
+    say(f"Acceptance length {_describe_acceptance(result)}.")
+    for name, figures in result["sources"].items() if len(result["sources"]) > 1 else ():
+        say(f"  {name}: {_describe_acceptance(figures)}.")
+    say(f"{result['identical_to_greedy']} of {result['prompts']} outputs equal the teacher's own.")
+
+
+def _describe_acceptance(figures: dict[str, Any]) -> str:
+    shares = ", ".join(f"{share:.0%}" for share in figures["accepted_per_depth"])
+    return f"{figures['acceptance_length']:.2f}, over {figures['drafts']:,} drafts. Accepted at each position: {shares}"
 
 
 def _load_for_training(path: Path, overrides: list[str] | None) -> "Recipe":

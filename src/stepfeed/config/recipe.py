@@ -1,4 +1,4 @@
-"""Reads a recipe: a YAML file whose sections are `data`, `teacher`, `rollouts` and `train`."""
+"""Reads a recipe: a YAML file whose sections are `regenerate`, `data`, `teacher`, `rollouts` and `train`."""
 
 import importlib
 import inspect
@@ -20,7 +20,7 @@ from stepfeed.sources.source import Source, named_sources
 if TYPE_CHECKING:
     from stepfeed.teacher import Teacher
 
-_SECTIONS = ("data", "teacher", "rollouts", "train")
+_SECTIONS = ("regenerate", "data", "teacher", "rollouts", "train")
 VAL_STEPS = 20
 _SHARES = ("weight", "tokens", "epochs")  # the keys that say how much of a source a mixture takes
 

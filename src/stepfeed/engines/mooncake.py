@@ -17,10 +17,12 @@ import numpy as np
 from stepfeed.documents import Array
 from stepfeed.engines.engine import Failure, HiddenStates, Invalid, Refused, Unavailable
 from stepfeed.errors import ConfigError, EngineError, brief, optional, suggest
+from stepfeed.notices import Notices
 from stepfeed.tensor_files import DTYPES, Size, Unreadable, view_as_tensor
 
 _NAMES = ("token_ids", "hidden_states")
 _DTYPES = {f"torch.{dtype.name}": dtype for dtype in DTYPES.values()}
+_USUAL_BUFFER = 2 << 30
 _KEY = re.compile(r"[\w-]+", re.ASCII)
 
 
@@ -32,7 +34,7 @@ class MooncakeSettings(msgspec.Struct, kw_only=True):
     metadata_server: str = "P2PHANDSHAKE"
     protocol: str = "tcp"
     device_name: str = ""
-    local_buffer_size: int = 2 << 30
+    local_buffer_size: int | None = None  # None for 2 GiB, or more if a span needs it
 
     @staticmethod
     def of(given: object) -> "MooncakeSettings":
@@ -67,8 +69,18 @@ class _Manifest(msgspec.Struct):
 class Mooncake:
     """A `Transfer` through a Mooncake store, which it joins at first need."""
 
-    def __init__(self, settings: MooncakeSettings) -> None:
-        self._settings = settings
+    def __init__(self, settings: MooncakeSettings, most_values: int, notices: Notices) -> None:
+        """`most_values` is the size of the longest span's states, which must pass through the buffer whole."""
+        most_bytes = 4 * most_values + (1 << 20)  # in float32, and with the token ids
+        size = settings.local_buffer_size or max(_USUAL_BUFFER, most_bytes)
+        if size <= 2 * most_values:
+            notices.add(
+                "small_buffer",
+                f"The states of seq_len tokens take at least {2 * most_values:,} bytes, so the longest spans will "
+                f"fail. Raise mooncake.local_buffer_size from {size:,}, or leave it out.",
+            )
+        self._settings = msgspec.structs.replace(settings, local_buffer_size=size)
+        self._readers = threading.Semaphore(max(size // most_bytes, 1))  # they share the buffer
         self._lock = threading.Lock()
         self._store: Any = None
 
@@ -126,7 +138,9 @@ class Mooncake:
         return bool(status)
 
     def _get(self, key: str) -> Array:
-        if data := self._open().get(key):
+        with self._readers:
+            data = self._open().get(key)
+        if data:
             return np.frombuffer(data, np.uint8)
         raise Unreadable("it is gone, or larger than mooncake.local_buffer_size")
 

@@ -3,6 +3,7 @@
 import fcntl
 import glob
 import os
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, Protocol
@@ -10,6 +11,8 @@ from typing import Any, Protocol
 from stepfeed.engines.engine import HiddenStates, Invalid
 from stepfeed.errors import EngineError, brief, printable, warn
 from stepfeed.tensor_files import Unreadable, open_tensors
+
+_LAG_SECONDS = 2.0  # how long a shared folder may take to show a file once its lock is free
 
 
 class Transfer(Protocol):
@@ -32,8 +35,11 @@ class Transfer(Protocol):
 class FileTransfer:
     """A transfer by files. vLLM locks `<path>.lock` until it has written `<path>`. The client must remove both."""
 
-    def __init__(self, folder: str | None) -> None:
+    def __init__(self, folder: str | None, unlocked_seconds: float) -> None:
+        """A server may write without a lock. Such a file gets `unlocked_seconds` to become whole."""
         self._folder = folder and os.path.realpath(folder)
+        self._unlocked_seconds = unlocked_seconds
+        self._waiting_since: dict[str, float] = {}  # by path
         self._warned = False
 
     def check(self, handle: Mapping[str, Any]) -> None:
@@ -50,19 +56,14 @@ class FileTransfer:
         self._path(handle)
 
     def is_ready(self, handle: Mapping[str, Any]) -> bool:
-        try:
-            descriptor = os.open(f"{self._path(handle)}.lock", os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-        except OSError:
-            return True
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
+        path = self._path(handle)
+        is_locked = _is_locked(f"{path}.lock")
+        if is_locked:
             return False
-        except OSError:
-            pass  # a file system without locks
-        finally:
-            os.close(descriptor)
-        return True
+        with suppress(OSError, Unreadable), open_tensors(path, follow_link=False):
+            return True
+        waited = time.monotonic() - self._waiting_since.setdefault(path, time.monotonic())
+        return waited > (self._unlocked_seconds if is_locked is None else _LAG_SECONDS)  # `read` says what is wrong
 
     def read(self, handle: Mapping[str, Any]) -> HiddenStates:
         path = self._path(handle)
@@ -76,6 +77,7 @@ class FileTransfer:
 
     def remove(self, handle: Mapping[str, Any]) -> None:
         path = self._path(handle)
+        self._waiting_since.pop(path, None)
         self._unlink(path)
         self._unlink(f"{path}.lock")
 
@@ -102,3 +104,20 @@ class FileTransfer:
             if not self._warned:
                 self._warned = True
                 warn(f"Cannot remove {printable(path)} ({error.strerror}), so the folder fills up. Check your rights.")
+
+
+def _is_locked(path: str) -> bool | None:
+    """Return None if there is no lock file, or if the file system has no locks."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    except OSError:
+        return None
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except OSError:
+        return None
+    finally:
+        os.close(descriptor)
+    return False

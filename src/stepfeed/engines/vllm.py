@@ -75,6 +75,12 @@ class _Reply(msgspec.Struct):
     prompt_token_ids: list[int] | None = None
 
 
+class _Replies(msgspec.Struct):
+    """The reply to several prompts, in their order."""
+
+    choices: list[_Choice]
+
+
 class Vllm(RemoteGenerator):
     """The client of a vLLM server that generates."""
 
@@ -141,10 +147,23 @@ class Vllm(RemoteGenerator):
         return int((await self._server.call("/get_world_size", None, dict[str, Any], admin=True))["world_size"])
 
     async def _prompt_logprobs(self, ids: Sequence[int], adapter: str | None) -> list[float]:
-        body = {"model": adapter or self._card.id, "prompt": ids, "max_tokens": 1, "prompt_logprobs": 0}
+        if adapter:
+            return await self._adapter_logprobs(ids, adapter)
+        body = {"model": self._card.id, "prompt": ids, "max_tokens": 1, "prompt_logprobs": 0}
         [choice] = (await self._server.call(_COMPLETIONS, body, _Reply)).choices
         pairs = zip(ids, choice.prompt_logprobs or [], strict=False)
         return [by_token[token].logprob for token, by_token in pairs if by_token and token in by_token]
+
+    async def _adapter_logprobs(self, ids: Sequence[int], adapter: str) -> list[float]:
+        """Ask what follows each prefix. In a batch, `prompt_logprobs` mixes adapters up, and kills a CPU server."""
+        ends = range(len(ids) - 1, 0, -1)  # the longest goes first, so the others find its prefix in the cache
+        body = {"model": adapter, "prompt": [ids[:end] for end in ends], "max_tokens": 1, "logprobs": 0}
+        body |= {"logprob_token_ids": sorted(set(ids[1:])), "return_tokens_as_token_ids": True}
+        body |= {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+        choices = (await self._server.call(_COMPLETIONS, body, _Replies)).choices
+        tops = [top for choice in choices if choice.logprobs for top in choice.logprobs.top_logprobs]
+        names = [f"token_id:{token}" for token in ids[1:]]
+        return [top[name] for name, top in zip(names, reversed(tops), strict=False) if name in top]
 
     async def _ask(self, request: Request, model: str) -> _Reply:
         sampling = _sampling_params(request)

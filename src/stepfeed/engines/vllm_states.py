@@ -20,6 +20,7 @@ from stepfeed.engines.remote import Card, fetch_card
 from stepfeed.engines.server import Server
 from stepfeed.engines.transfers import Transfer
 from stepfeed.errors import EngineError
+from stepfeed.notices import Notices
 from stepfeed.retry import pause
 
 _GRACE_SECONDS = 120.0  # how long a round trip goes on after its timeout, to remove what the server leaves
@@ -44,6 +45,8 @@ class Extraction(NamedTuple):
 
     layers: Sequence[int]
     transfer: Transfer
+    seq_len: int
+    notices: Notices
 
 
 @dataclass(eq=False)
@@ -57,12 +60,19 @@ class VllmStates:
     extraction: Extraction
 
     def __post_init__(self) -> None:
-        self._layers, self._transfer = self.extraction
+        self._layers, self._transfer, self._seq_len, self._notices = self.extraction
         self._card = Card("")
         self._id_prefix = f"stepfeed{uuid.uuid4().hex}"  # of every request, so that `close` finds their leftovers
 
     async def greet(self) -> None:
         self._card = await fetch_card(self.server, self.model, self.served_name)
+        longest = self._card.max_model_len
+        if longest and longest <= self._seq_len:
+            self._notices.add(
+                "short_context",
+                f"{self.server.name} takes {longest - 1} tokens, and seq_len is {self._seq_len}, so the run will stop "
+                "at the first longer span. Start it with a --max-model-len above seq_len, or lower seq_len.",
+            )
 
     async def hidden_states(self, ids: Array, shown: EngineMedia | None) -> HiddenStates:
         longest = self._card.max_model_len

@@ -29,7 +29,10 @@ def fill_teacher_cache(recipe: Recipe, teacher: Teacher, progress: Callable[[flo
     for overrides in [*validation_reads(recipe), {}]:
         with closing(_open_pipeline(recipe, overrides)) as pipeline:
             failures_in_a_row = 0
-            fetcher = HiddenStateFetcher(teacher, pipeline.cache.folder, pipeline.streams.loading.workers, notices)
+            threads = pipeline.streams.loading.workers
+            fetcher = HiddenStateFetcher(
+                teacher, pipeline.cache.folder, threads, pipeline.config.terms.seq_len, notices
+            )
             requests = _requests(recipe, pipeline, progress)
             with closing(fetcher.background):
                 for request, future in _submit_ahead(fetcher, requests, 4 * teacher.concurrency):

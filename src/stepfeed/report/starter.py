@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
+from typing import Any
 
 from stepfeed.config.recipe import Recipe
 from stepfeed.encode.images.finding import has_image_parts
@@ -42,8 +43,8 @@ def starter_recipe(
 ) -> str:
     """Return the text of a recipe that fine-tunes the model `name` on `data`, and is to be saved at `path`."""
     model = Model.of(name)
-    files = _all_files(data, subset)
-    split = _choose_split(data, files.splits)
+    entry, files = source_entry(data, subset, path)
+    split = entry.get("split")
     has_captions = any(file.image for file in files)
     records = [] if has_captions else _first_records(Source(data, split=split, subset=subset))
     config = json.loads(Path(model.file("config.json") or "").read_bytes())
@@ -51,15 +52,14 @@ def starter_recipe(
     max_seq_len = min(context or _MAX_SEQ_LEN, _MAX_SEQ_LEN)
     has_images = has_captions or any(map(_has_images, records))
     encoder_key = "processor" if has_images and "vision_config" in config else "tokenizer"
-    name = _relative_to(model.name, path) if model.revision is None else name
+    name = relative_to(model.name, path) if model.revision is None else name
     objective = _preference_objective(records)
     fields = None if objective else _guess_fields(records)
-    entry = {"path": _relative_to(data, path), "subset": subset, "split": split, "fields": fields}
-    entry = {key: value for key, value in entry.items() if value is not None}
+    entry |= {"fields": fields} if fields else {}
     source = entry if len(entry) > 1 else entry["path"]
     val_split = validation_split([other for other in files.splits if other != split]) if split else None
     if template and os.path.exists(template):
-        template = _relative_to(template, path)
+        template = relative_to(template, path)
     section = {"sources": source, encoder_key: name, "seq_len": max_seq_len, "batch_size": 1, "on_bad_record": "skip"}
     section["preferences"] = objective is not None
 
@@ -94,10 +94,10 @@ def starter_recipe(
         line = f"  {key}: {value}"
         lines.append(f"{line:30}  # {comment}" if comment else line)
 
-    add("sources", _yaml(source), "" if fields is None else "the fields are a guess")
-    add(encoder_key, _yaml(name), "it brings the tokenizer" if encoder_key == "processor" else "")
+    add("sources", as_yaml(source), "" if fields is None else "the fields are a guess")
+    add(encoder_key, as_yaml(name), "it brings the tokenizer" if encoder_key == "processor" else "")
     if template:
-        add("chat_template", _yaml(template), "in place of the model's own")
+        add("chat_template", as_yaml(template), "in place of the model's own")
     if objective:
         add("preferences", "true", "a row holds both sides of a pair")
     add("seq_len", seq_len, reason)
@@ -110,16 +110,23 @@ def starter_recipe(
     lines.append("\ntrain:")
     if objective:
         add("objective", objective, "or reward, for a reward model" if objective == "dpo" else "")
-    add("model", _yaml(name))
+    add("model", as_yaml(name))
     if val_split:
-        add("val_sources", _yaml(entry | {"split": val_split}))
-    add("lora", _yaml(lora), "true trains a small adapter, in far less memory")
+        add("val_sources", as_yaml(entry | {"split": val_split}))
+    add("lora", as_yaml(lora), "true trains a small adapter, in far less memory")
     with_lora, without = ("1e-5", "1e-6") if objective else ("1e-4", "2e-5")
     add("lr", with_lora if lora else without, f"about {with_lora} with lora, and {without} without")
     add("schedule", "cosine")
     add("warmup_steps", min(math.ceil(tokens / seq_len / batch_size / 20), 200))
     add("micro_batch_size", 1, "rows per forward pass: raise it as far as memory allows")
     return "\n".join(lines) + "\n"
+
+
+def source_entry(data: str, subset: str | None, path: Path) -> tuple[dict[str, Any], SourceFiles]:
+    """Return the data's entry in a recipe at `path`, with its split for training, and the files of all its splits."""
+    files = _all_files(data, subset)
+    entry = {"path": relative_to(data, path), "subset": subset, "split": _choose_split(data, files.splits)}
+    return {key: value for key, value in entry.items() if value is not None}, files
 
 
 def _has_chatml(model: Model) -> bool:
@@ -195,7 +202,7 @@ def _guess_fields(records: list[Record]) -> dict[str, str] | None:
     return {"text": sizes.most_common(1)[0][0]} if sizes else None
 
 
-def _relative_to(location: str, recipe: Path) -> str:
+def relative_to(location: str, recipe: Path) -> str:
     """Return a relative path as seen from the recipe's folder. URLs and absolute paths stay absolute."""
     if "://" in location:
         return location
@@ -207,7 +214,7 @@ def _next_power_of_two(number: float, minimum: int) -> int:
     return max(1 << math.ceil(math.log2(max(number, 1))), minimum)
 
 
-def _yaml(value: object) -> str:
+def as_yaml(value: object) -> str:
     """Return the value as JSON, which is valid YAML and keeps a name with a colon or a line break in one piece."""
     text = json.dumps(value, ensure_ascii=False)
     return text if text == printable(text) else json.dumps(value)

@@ -106,7 +106,7 @@ class Leader:
         self._stack.enter_context(lock_folder(run.journal.folder, "run_dir"))
         position, last_id, finished = self._rewind(start)
         episodes = setup.rules.max_running * setup.group_size
-        _allow_open_files(_OTHER_FILES + _FILES_PER_EPISODE * episodes)
+        allow_open_files(episodes)
         self._background = background = Background(_THREADS)
         background.allow_threads(episodes)
         servers = self._stack.enter_context(ExitStack())  # launched servers must outlive the background's last call
@@ -140,8 +140,9 @@ class Leader:
         self._status.error = (self._step, uuid.uuid4().hex, str(error))
 
 
-def _allow_open_files(count: int) -> None:
-    """Raise this process's limit on open files, which is often 1,024, as far as the system allows."""
+def allow_open_files(episodes: int) -> None:
+    """Raise this process's limit on open files, which is often 1,024, for so many episodes at once."""
+    count = _OTHER_FILES + _FILES_PER_EPISODE * episodes
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < count:
         with suppress(ValueError, OSError):

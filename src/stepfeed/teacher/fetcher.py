@@ -73,8 +73,9 @@ def requests_for(
 class HiddenStateFetcher:
     """A service that answers requests for hidden states in background threads."""
 
-    def __init__(self, teacher: Teacher, cache_folder: Path, threads: int, notices: Notices) -> None:
+    def __init__(self, teacher: Teacher, cache_folder: Path, threads: int, seq_len: int, notices: Notices) -> None:
         self._teacher = teacher
+        self._seq_len = seq_len
         self._notices = notices
         self.background = Background(threads)
         folder = Path(teacher.cache) if isinstance(teacher.cache, str) else cache_folder
@@ -198,10 +199,11 @@ class HiddenStateFetcher:
     def _new_engine_pool(self) -> EnginePool[Extractor]:
         teacher = self._teacher
         layers = engine_layers(teacher)
-        transfer: Transfer = (
-            Mooncake(teacher.mooncake) if teacher.mooncake else FileTransfer(teacher.shared_storage_path)
-        )
-        shared = self.background, teacher.model, teacher.served_name, Extraction(layers, transfer)
+        transfer: Transfer = FileTransfer(teacher.shared_storage_path, teacher.connection.timeout / 4)
+        if teacher.mooncake:
+            transfer = Mooncake(teacher.mooncake, self._seq_len * len(layers) * teacher.model.hidden, self._notices)
+        extraction = Extraction(layers, transfer, self._seq_len, self._notices)
+        shared = self.background, teacher.model, teacher.served_name, extraction
         servers: list[Extractor] = [VllmStates(Server(url, teacher.connection), *shared) for url in teacher.urls]
         engines = servers or [EmbeddedStates(partial(embedded_model, teacher), layers, self._note_unpacked)]
         return EnginePool(engines, self.background, teacher.retries, self._note_retry)

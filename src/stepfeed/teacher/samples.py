@@ -9,6 +9,7 @@ from stepfeed.engines.engine import HiddenStates, Invalid
 from stepfeed.tensor_files import DTYPES
 
 _FP8 = DTYPES["F8_E4M3"]
+_SAMPLE = 64  # so many values at the end of a state show whether it is zero
 _LARGEST_FP8 = np.float32(448)
 _FROM_FP8 = np.arange(256, dtype=np.uint8).view(_FP8).astype(np.float32)  # faster than a cast
 
@@ -31,8 +32,18 @@ def check_form(states: HiddenStates, ids: Array, layer_count: int, hidden: int) 
         raise Invalid(f"the states are {values.dtype.name}, {'without' if scales is None else 'with'} scales")
     if scales is not None and scales.shape not in ((len(ids), 1, 1), (len(ids), layer_count, 1)):
         raise Invalid(f"the scales have the shape {list(scales.shape)}")
-    if not (values[-1].any() or values.any()):
-        raise Invalid("the states are all zero, so they were probably never written")
+    _check_written(values, ids)
+
+
+def _check_written(values: Array, ids: Array) -> None:
+    """Refuse zeros where a model has none. Only a padding token, whose embedding may be zero, can begin with them."""
+    is_written = values[:, :, -_SAMPLE:].any(axis=2)
+    if not is_written.any(axis=0).all():
+        which = "the states" if not is_written.any() else "the states of a layer"
+        raise Invalid(f"{which} are all zero, so they were probably never written")
+    is_missing = ~is_written[:, -1] & np.logical_or.accumulate(ids != ids[0])
+    if is_missing.any():
+        raise Invalid(f"the states of token {is_missing.argmax()} are all zero, so they were probably never written")
 
 
 def restored(states: HiddenStates, dtype: np.dtype[Any]) -> Array:

@@ -51,7 +51,9 @@ class TeacherStage:
         self.check_tokenizer()
         # Threads start at first need, and again after `close` or a fork.
         if self._fetcher is None or not self._fetcher.background.usable:
-            self._fetcher = HiddenStateFetcher(self.teacher, self.cache_folder, self.threads, self.notices)
+            self._fetcher = HiddenStateFetcher(
+                self.teacher, self.cache_folder, self.threads, rows.seq_len, self.notices
+            )
         return PendingStates(self, self._fetcher, batch, rows, rows.rows_of(rank))
 
     def check_tokenizer(self) -> None:

@@ -15,6 +15,8 @@ def headline(figures: Mapping[str, Any]) -> str:
     """Return a step's main figures as text: its reward, or its loss and any accuracy. A drafter has several."""
     if "reward" in figures:
         return f"reward {figures['reward']:.3f}"
+    if "block_acceptance" in figures:
+        return f"loss {figures['loss']:.4f}  block acceptance {figures['block_acceptance']:.2f}"
     names = [name for name in figures if name == "accuracy" or name.startswith("full_acc_")]
     accuracies = [f"{figures[name]:.0%}" for name in names]
     return f"loss {figures['loss']:.4f}" + (f"  accuracy {' '.join(accuracies)}" if accuracies else "")

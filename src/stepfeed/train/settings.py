@@ -10,7 +10,7 @@ import msgspec.inspect
 
 from stepfeed.config.recipe import VAL_STEPS, Recipe
 from stepfeed.errors import brief, suggest
-from stepfeed.train.objectives.options import Amount, Count, Distill, Dpo, Eagle3, Grpo, Kto, Reward, Share
+from stepfeed.train.objectives.options import Amount, Count, Dflash, Distill, Dpo, Eagle3, Grpo, Kto, Reward, Share
 from stepfeed.train.objectives.table import OBJECTIVES
 
 Whole = Annotated[int, msgspec.Meta(ge=0)]
@@ -35,6 +35,7 @@ class Lora(msgspec.Struct, kw_only=True):
 
 _OWN_SECTIONS = {  # of the objectives that do not use train.options
     "eagle3": Eagle3,
+    "dflash": Dflash,
     "grpo": Grpo,
     "dpo": Dpo,
     "kto": Kto,
@@ -49,6 +50,7 @@ class Settings(msgspec.Struct, kw_only=True):
     objective: str = "lm"
     options: dict[str, Any] = {}  # for an objective that has no section of its own
     eagle3: Eagle3 = msgspec.field(default_factory=Eagle3)
+    dflash: Dflash = msgspec.field(default_factory=Dflash)
     grpo: Grpo = msgspec.field(default_factory=Grpo)
     dpo: Dpo = msgspec.field(default_factory=Dpo)
     kto: Kto = msgspec.field(default_factory=Kto)
@@ -168,6 +170,8 @@ class Settings(msgspec.Struct, kw_only=True):
             terms["decay_ratio"] = self.decay_ratio
         if self.objective == "eagle3":
             terms |= {"eagle3.depths": self.eagle3.depths, "eagle3.decay": self.eagle3.decay}
+        elif self.objective == "dflash":
+            terms |= {f"dflash.{name}": getattr(self.dflash, name) for name in ("anchors", "loss", "weights")}
         elif self.objective in _OWN_SECTIONS:
             options = msgspec.structs.asdict(getattr(self, self.objective))
             terms |= {f"{self.objective}.{name}": value for name, value in options.items()}

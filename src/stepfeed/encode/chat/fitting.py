@@ -110,4 +110,5 @@ def _system_lists_tools(conversation: Conversation) -> bool:
     text = "".join(first.texts) if first.role == "system" else ""
     functions = [tool.get("function") for tool in conversation.tools or ()]
     names = [re.escape(str(function.get("name"))) if isinstance(function, dict) else "(?!)" for function in functions]
-    return all(re.search(rf"""["']name["']:\s*["']{name}["']""", text) for name in names)
+    not_a_call = r"""(?!\s*,\s*["']arguments["'])"""  # an example of a call is no schema
+    return all(re.search(rf"""["']name["']:\s*["']{name}["']{not_a_call}""", text) for name in names)

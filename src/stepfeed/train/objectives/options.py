@@ -8,6 +8,7 @@ Count = Annotated[int, msgspec.Meta(ge=1)]
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
 Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
 Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
+Server = Literal["vllm", "sglang"]
 
 
 class Eagle3(msgspec.Struct, kw_only=True):
@@ -20,8 +21,39 @@ class Eagle3(msgspec.Struct, kw_only=True):
     block: dict[str, Count] = {}
     norm_before_fc: bool = True
     fc_norm: bool = False
-    norm_before_residual: bool = True
+    norm_before_residual: bool | None = None  # true unless the server lacks it
     norm_output: bool = True
+    server: Server = "vllm"
+    start_from: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.server == "sglang" and self.norm_before_residual:
+            raise ValueError("SGLang cannot serve a drafter with norm_before_residual")
+        if self.server == "sglang" and "sliding_window" in self.block:
+            raise ValueError("SGLang ignores the sliding_window of an EAGLE-3 drafter")
+        if self.norm_before_residual is None:
+            self.norm_before_residual = self.server == "vllm"
+
+
+class Dflash(msgspec.Struct, kw_only=True):
+    """The keys of `train.dflash`."""
+
+    block_size: Annotated[int, msgspec.Meta(ge=2, le=128)] = 16
+    layers: Count = 5
+    anchors: Count = 512
+    loss: Literal["ce", "kl"] = "ce"
+    weights: Literal["dpace", "decay"] | None = None  # the default depends on the loss
+    draft_vocab_size: Count | None = None
+    vocabulary: str | None = None
+    block: dict[str, Count] = {}
+    mask_token_id: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    server: Server = "vllm"
+    start_from: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.loss == "kl" and self.weights == "dpace":
+            raise ValueError("The weights dpace need the loss ce")
+        self.weights = self.weights or ("dpace" if self.loss == "ce" else "decay")
 
 
 class Grpo(msgspec.Struct, kw_only=True):

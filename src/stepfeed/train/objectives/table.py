@@ -19,5 +19,6 @@ OBJECTIVES = {
     "kto": ObjectiveEntry("stepfeed.train.objectives.kto:KtoObjective", {"model", "pairs"}),
     "reward": ObjectiveEntry("stepfeed.train.objectives.reward:RewardObjective", {"model", "pairs"}),
     "distill": ObjectiveEntry("stepfeed.train.objectives.distill:DistillObjective", {"model", "teacher"}),
+    "dflash": ObjectiveEntry("stepfeed.train.objectives.dflash.objective:DflashObjective", {"teacher"}),
     "eagle3": ObjectiveEntry("stepfeed.train.objectives.eagle3.objective:Eagle3Objective", {"teacher"}),
 }

@@ -13,6 +13,7 @@ import transformers
 
 from stepfeed.engines.local import auto_class
 from stepfeed.engines.model import Model
+from stepfeed.engines.tensor_names import is_in_tower
 from stepfeed.errors import ConfigError, StepfeedError, brief, printable
 from stepfeed.models.attention import decoder_of
 from stepfeed.models.head import Shaping
@@ -20,7 +21,7 @@ from stepfeed.models.trials import measure_head
 
 _FINAL_NORMS = ("norm", "ln_f", "final_layernorm", "final_layer_norm", "norm_f", "final_norm", "embedding_norm")
 _PROBE_SIZE = 64
-_OTHER_PARTS = re.compile(r"\.\d+\.|visual|vision|audio|mtp")
+_OTHER_PARTS = re.compile(r"\.\d+\.|mtp")
 
 
 class EmbeddingAndHead(NamedTuple):
@@ -37,7 +38,7 @@ def read_embedding_and_head(model: Model) -> EmbeddingAndHead:
     """Take the parts from the loaded teacher, or else read only their tensors from its checkpoint."""
     try:
         whole = model.loaded or _skeleton(model)
-        decoder = whole.get_decoder()
+        decoder = decoder_of(whole)
         names = {id(module): name.rpartition(".")[2] for name, module in whole.named_modules()}
         norm = next(getattr(decoder, name) for name in _FINAL_NORMS if hasattr(decoder, name))
 
@@ -138,7 +139,8 @@ def _read(model: Model, ending: str) -> torch.Tensor:
 
 def _find_key(keys: Collection[str], ending: str) -> str:
     """Return the one key with this ending. A checkpoint's keys may have other prefixes than the model's names."""
-    matches = [key for key in keys if f".{key}".endswith(f".{ending}") and not _OTHER_PARTS.search(key)]
+    matches = [key for key in keys if f".{key}".endswith(f".{ending}")]
+    matches = [key for key in matches if not (_OTHER_PARTS.search(key) or is_in_tower(key))]
     if len(matches) != 1:
         raise KeyError(f"{len(matches)} tensors end in {ending}")
     return matches[0]

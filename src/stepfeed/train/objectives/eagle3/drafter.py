@@ -1,4 +1,4 @@
-"""The EAGLE-3 drafter. Its tensors have the names that vLLM and speculators load."""
+"""The EAGLE-3 drafter. Its tensors have the names that vLLM, SGLang and speculators load."""
 
 from typing import Any, NamedTuple, cast
 
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers.models.llama import modeling_llama as llama
 
 from stepfeed.models.spans import Spans, attend, attend_with_log_total, repeat_heads
+from stepfeed.train.objectives.drafting.base import Drafting, DraftModel
 
 
 class Norms(msgspec.Struct, kw_only=True):
@@ -34,40 +35,21 @@ class Drafted(NamedTuple):
     past: Past
 
 
-class Frozen(nn.Module):
-    """A copy of one of the teacher's matrices, which is not trained."""
-
-    weight: Tensor
-
-    def __init__(self, weight: Tensor, saved: bool) -> None:
-        super().__init__()
-        self.register_buffer("weight", weight, persistent=saved)
-
-
-class Drafter(nn.Module):
+class Drafter(DraftModel):
     """A model of one Llama block that predicts the teacher's next tokens from the teacher's hidden states."""
 
-    d2t: Tensor  # for each draft id, what to add to get the teacher's id
-
     def __init__(self, config: Any, norms: Norms, n_layers: int, embedding: Tensor, head: Tensor, kept: Tensor) -> None:
-        """`config` is a `LlamaConfig`. `n_layers` counts teacher layers. `head` has a row for each id in `kept`."""
-        super().__init__()
-        self.config = config
+        """`config` is a `LlamaConfig`. `n_layers` counts teacher layers."""
+        super().__init__(config, embedding, head, kept)
         self.norms = norms
         size = config.hidden_size
-        self.embed_tokens = Frozen(embedding, saved=False)
-        # The head is saved with the vocabulary, so that a resumed run keeps both, whatever its data is by then.
-        self.lm_head = Frozen(head.float(), saved=True)
-        self.register_buffer("d2t", kept - torch.arange(len(kept)))
         self.input_norm = _norm(config, n_layers * size) if norms.norm_before_fc else nn.Identity()
         self.fc_norm = nn.ModuleList([_norm(config, size) for _ in range(n_layers)] if norms.fc_norm else [])
         self.fc = nn.Linear(n_layers * size, size, bias=False)
         self.layers = nn.ModuleList([_Block(config, norms.norm_before_residual)])
         self.norm = _norm(config, size)
         self.rotary = llama.LlamaRotaryEmbedding(config)
-        for module in self.modules():
-            if isinstance(module, nn.Linear):
-                nn.init.normal_(module.weight, std=config.initializer_range)
+        self.initialise()
 
     def forward(self, states: Tensor, ids: Tensor, positions: Tensor, spans: Spans, depths: int) -> list[Tensor]:
         """Return each depth's output for a shifted batch, as if every position had begun a draft and guessed right."""
@@ -98,8 +80,27 @@ class Drafter(nn.Module):
         output = self.norm(hidden)
         return Drafted(output, output if self.norms.norm_output else hidden, past)
 
-    def logits(self, output: Tensor) -> Tensor:
-        return nn.functional.linear(output, self.lm_head.weight).float()
+    def start_drafting(self, depths: int) -> Drafting:
+        past: Past | None = None  # of the teacher's states, and never of guesses
+
+        def draft(states: Tensor, known: list[int]) -> list[int]:
+            nonlocal past
+            all_positions = torch.arange(1, len(known), device=states.device)
+            positions = all_positions[-states.shape[1] :]
+            ids = torch.tensor([known[-len(positions) :]], device=states.device)  # each state goes with the next token
+            mask = self.earlier(positions, all_positions)[None, None]
+            step = self.step(ids, self.features(states), positions[None], past, mask)
+            past = step.past
+            drafted: list[int] = []
+            while True:
+                ids = self.best_ids(step.output[:, -1:])
+                drafted.append(int(ids))
+                if len(drafted) == depths:
+                    return drafted
+                mask = torch.cat([mask[:, :, -1:], mask.new_ones(1, 1, 1, 1)], -1)
+                step = self.step(ids, step.hidden[:, -1:], positions[None, -1:] + len(drafted), step.past, mask)
+
+        return draft
 
     def earlier(self, queries: Tensor, keys: Tensor) -> Tensor:
         """Return the causal mask `[queries, keys]` for these positions, limited to any sliding window."""

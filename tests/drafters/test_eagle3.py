@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-import yaml
-from support import chat, command, finish, start_ranks, texts, write_jsonl
+from support import command, finish, start_ranks, texts, write_jsonl
 from support.attention_kernel import emulated_kernel
+from support.drafters import recipe_in, tensors_in
 from support.models import Largest
 from support.stub_vllm import StubVllm
 from support.teachers import STATES, spans_in
-from support.training import CONFIG, invoke, losses, metrics
+from support.training import invoke, losses, metrics
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from stepfeed import ConfigError, EngineError, Feed, StepfeedError
@@ -22,39 +22,9 @@ from stepfeed import ConfigError, EngineError, Feed, StepfeedError
 pytestmark = pytest.mark.filterwarnings("ignore:.*became padding", "ignore:.*is fatal", "ignore::FutureWarning")
 
 
-def save_teacher(folder, tokenizer, shard_size="1GB", **config):
-    """Large weights, so that its predictions are far from uniform."""
-    torch.manual_seed(0)
-    config = CONFIG | {"num_hidden_layers": 4, "num_key_value_heads": 1, "initializer_range": 0.2} | config
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config, vocab_size=len(tokenizer)))
-    for name, value in model.named_parameters():
-        if value.ndim == 1 and ".layers." not in name:
-            value.data.uniform_(0.5, 1.5)
-    model.save_pretrained(folder, max_shard_size=shard_size), tokenizer.save_pretrained(folder)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def teacher(tmp_path_factory, oracle):
-    return save_teacher(tmp_path_factory.mktemp("teacher"), oracle, "50KB")
-
-
-def recipe_in(folder, teacher, data=None, served=None, **train):
-    said = texts(120, words=4)
-    write_jsonl(folder / "chats.jsonl", [chat(*said[n : n + 2]) for n in range(0, 120, 2)])
-    usual = {"sources": "chats.jsonl", "tokenizer": str(teacher), "seq_len": 128, "batch_size": 3, "max_steps": 6}
-    sections = {
-        "data": usual | (data or {}),
-        "teacher": {"model": str(teacher), "dtype": "float32", "device": "cpu"} | (served or {}),
-        "train": {"objective": "eagle3", "lr": 0.01, "eps": 1e-5, "device": "cpu", "tensorboard": False}
-        | {"eagle3": {"draft_vocab_size": 64}, "output_dir": "out", **train},
-    }
-    (folder / "recipe.yaml").write_text(yaml.safe_dump(sections))
-    return folder / "recipe.yaml"
-
-
-def tensors_in(folder):
-    return safetensors.torch.load_file(folder / "out" / "model" / "model.safetensors")
+@pytest.fixture
+def teacher(drafted_teacher):
+    return drafted_teacher
 
 
 def their_figures(model_folder, batch, depths=3, decay=1.0):
@@ -189,41 +159,6 @@ def test_the_vocabulary_of_speculators_is_taken_and_a_resumed_run_keeps_its_own(
         invoke("train", tmp_path / "recipe.yaml")
 
 
-@pytest.mark.parametrize("kind", ["gemma3_text", "phi"])
-def test_the_targets_are_the_teachers_own_predictions(tmp_path, oracle, kind):
-    """With all its weights at zero, a drafter predicts the uniform distribution."""
-    teacher = save_teacher(tmp_path / "teacher", oracle, model_type=kind, head_dim=16, tie_word_embeddings=True)
-    recipe = recipe_in(tmp_path, teacher, {"max_steps": 2}, eagle3={}, lr=1, weight_decay=1, eps=1e30)
-    invoke("train", recipe)
-    model, total = AutoModelForCausalLM.from_pretrained(teacher), 0
-    with Feed.from_recipe(recipe, teacher=None) as feed, torch.no_grad():
-        for row, span in spans_in(batch := feed[1]):
-            taught = model(batch["input_ids"][row][span][None]).logits[0, batch.loss_mask[row][span]].log_softmax(-1)
-            total += float((taught.exp() * (taught + np.log(len(oracle)))).sum())
-    assert metrics(tmp_path / "out")[1]["loss_0"] == pytest.approx(total / batch.loss_tokens, rel=1e-4)
-    assert "d2t" not in tensors_in(tmp_path)
-
-
-def test_speculative_decoding_accepts_drafts_and_gives_the_teachers_greedy_output(tmp_path, teacher, oracle, capsys):
-    model, prompts = AutoModelForCausalLM.from_pretrained(teacher), [[n, n + 1, n + 2] for n in range(10, 16)]
-    model.generation_config.eos_token_id = None
-    answers = [model.generate(torch.tensor([ids]), max_new_tokens=17, do_sample=False)[0].tolist() for ids in prompts]
-    path = write_jsonl(tmp_path / "own.jsonl", [{"input_ids": ids, "loss_mask": [0] * 3 + [1] * 17} for ids in answers])
-    data = {"sources": str(path), "seq_len": 20, "batch_size": 6, "max_steps": 150}
-    recipe = recipe_in(
-        tmp_path, teacher, data, {"cache": True}, eagle3={"draft_vocab_size": 120}, val_sources=str(path)
-    )
-    found = []
-    for options in (("--stop-at", 1), ()):
-        invoke("train", recipe, *options), invoke("export", recipe), capsys.readouterr()
-        invoke("acceptance", recipe, "--max-new-tokens", 16, "--json")
-        found.append(json.loads(capsys.readouterr().out))
-    assert [(run["prompts"], run["identical_to_greedy"]) for run in found] == [(6, 6)] * 2
-    assert found[0]["acceptance_length"] < 1.3 and found[1]["acceptance_length"] > 2.5
-    assert found[1]["tokens"] == found[0]["tokens"] > 2 * found[1]["drafts"]
-    assert found[1]["accepted_per_depth"][2] > 0.8 * metrics(tmp_path / "out")[-1]["val_full_acc_2"] > 0.3
-
-
 @pytest.fixture
 def server(tmp_path, teacher):
     server = StubVllm(teacher, tmp_path / "transfer", [0, 2, 3, 4], 32)
@@ -264,11 +199,11 @@ def test_a_breaker_on_one_rank_stops_all_with_a_checkpoint_and_no_step_is_lost(t
     recipe = recipe_in(tmp_path, teacher, {"batch_size": 2}, server.options | {"max_failures": 1})
     with Feed.from_recipe(recipe, teacher=None, rank=1, world_size=2) as feed:
         row, span = next(spans_in(batch := feed[3]))
-    server.fault = lambda ids, attempt: "cut" if ids == batch["input_ids"][row][span].tolist() else None
+    server.fault = lambda ids, attempt: "nan" if ids == batch["input_ids"][row][span].tolist() else None
     for output in on_two_ranks(recipe, code=1):
         assert "On rank 1: The run stops before step 3" in output and "Traceback" not in output
     assert len(losses(tmp_path / "out")) == 3
-    with pytest.raises(EngineError, match="cut short"):
+    with pytest.raises(EngineError, match="non-finite"):
         invoke("train", recipe)
     server.fault = lambda ids, attempt: None
     invoke("train", recipe), invoke("train", recipe, "--set", "train.output_dir=smooth")

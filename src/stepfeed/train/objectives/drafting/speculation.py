@@ -7,7 +7,7 @@ import torch
 from transformers import DynamicCache
 
 from stepfeed.engines.local import Taps, next_logits
-from stepfeed.train.objectives.eagle3.drafter import Drafter, Past
+from stepfeed.train.objectives.drafting.base import Drafting
 
 
 class Speculated(NamedTuple):
@@ -19,65 +19,51 @@ class Speculated(NamedTuple):
 
 @torch.inference_mode()
 def speculate(
-    teacher: Any,
-    drafter: Drafter,
-    layers: Sequence[int],
-    prompt: list[int],
-    depths: int,
-    limit: int,
-    stops: Collection[int],
+    teacher: Any, drafting: Drafting, layers: Sequence[int], prompt: list[int], limit: int, stops: Collection[int]
 ) -> Speculated:
     """Generate up to `limit` new tokens, which end at the first of `stops`."""
-    cache = DynamicCache()
-    past = None
+    cache = _new_cache(teacher)
     known = list(prompt)  # the prompt and the tokens generated so far
-    unread = prompt  # the known tokens that are not in the teacher's cache yet
+    new = len(known)  # how many of the known tokens the drafter has no states of yet
     draft: list[int] = []
     accepted: list[int] = []
     while True:
+        if _is_recurrent(teacher):  # it cannot take back a rejected token, so it reads everything again
+            cache = _new_cache(teacher)
+        unread = known if _is_recurrent(teacher) else known[-new:]
         with Taps(teacher, layers) as taps:
-            logits = next_logits(teacher, torch.tensor([unread + draft], device=drafter.d2t.device), cache)
+            logits = next_logits(teacher, torch.tensor([unread + draft], device=teacher.device), cache)
         choices = logits[0, len(unread) - 1 :].argmax(-1).tolist()
         agreed = next((depth for depth, token in enumerate(draft) if token != choices[depth]), len(draft))
+        states = taps.states()[:, len(unread) - new : len(unread) + agreed].flatten(2)
+        if agreed < len(draft) and not _is_recurrent(teacher):
+            cache.crop(agreed - len(draft))
         if draft:
             accepted.append(agreed)
         for token in choices[: agreed + 1]:
             known.append(token)
             if token in stops or len(known) - len(prompt) >= limit:
                 return Speculated(known[len(prompt) :], accepted)
-        if agreed < len(draft):
-            cache.crop(agreed - len(draft))
-        states = taps.states()[:, : len(unread) + agreed].flatten(2)
-        draft, past = _draft(drafter, states, known, past, depths)
-        unread = known[-1:]
-
-
-def _draft(drafter: Drafter, states: torch.Tensor, known: list[int], past: Past | None, depths: int) -> Any:
-    """Return `depths` drafted tokens, and `past` extended by the teacher's new states but not by the guesses."""
-    count = states.shape[1]
-    all_positions = torch.arange(1, len(known), device=states.device)
-    positions = all_positions[-count:]
-    ids = torch.tensor([known[-count:]], device=states.device)  # each state goes with the token after it
-    mask = drafter.earlier(positions, all_positions)[None, None]
-    step = drafter.step(ids, drafter.features(states), positions[None], past, mask)
-    known_past = step.past
-    draft: list[int] = []
-    while True:
-        choice = drafter.logits(step.output[:, -1:]).argmax(-1)
-        ids = choice + drafter.d2t[choice]
-        draft.append(int(ids))
-        if len(draft) == depths:
-            return draft, known_past
-        mask = torch.cat([mask[:, :, -1:], mask.new_ones(1, 1, 1, 1)], -1)
-        step = drafter.step(ids, step.hidden[:, -1:], positions[None, -1:] + len(draft), step.past, mask)
+        draft = drafting(states, known)
+        new = 1
 
 
 @torch.inference_mode()
 def greedy(teacher: Any, prompt: list[int], limit: int, stops: Collection[int]) -> list[int]:
     """Generate the teacher's best tokens one at a time. `generate` would add its generation config's penalties."""
-    cache = DynamicCache()
+    cache = _new_cache(teacher)
     tokens: list[int] = []
     while len(tokens) < limit and not (tokens and tokens[-1] in stops):
         logits = next_logits(teacher, torch.tensor([tokens[-1:] or prompt], device=teacher.device), cache)
         tokens.append(int(logits[0, -1].argmax()))
     return tokens
+
+
+def _is_recurrent(teacher: Any) -> bool:
+    kinds = set(getattr(teacher.config.get_text_config(), "layer_types", None) or ())
+    return getattr(teacher, "_is_stateful", False) or bool(kinds & {"conv", "linear_attention", "mamba"})
+
+
+def _new_cache(teacher: Any) -> Any:
+    """A cache with the teacher's config forgets what lies outside a sliding window, and then cannot go back."""
+    return DynamicCache(config=teacher.config) if _is_recurrent(teacher) else DynamicCache()

@@ -1,0 +1,1 @@
+"""`stepfeed regenerate`: replaces the answers of chats with a teacher's own."""

@@ -1,0 +1,1 @@
+"""What the objectives that train a drafter share: its teacher, its vocabulary, its files, and its measurement."""
