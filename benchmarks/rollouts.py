@@ -3,15 +3,17 @@
 All else is real: HTTP, interruptions, checkpoints on disk, the journal and the batches. The corpus is not read.
 """
 
+import asyncio
 import math
 import multiprocessing
 import random
+import statistics
 import sys
 import time
 from contextlib import contextmanager
 from pathlib import Path
 
-from harness import GPT2, Watch, compare, main
+from harness import GPT2, SMOL, Watch, compare, main
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 
@@ -42,29 +44,25 @@ def _run(count, server, **options):
     from stepfeed.rollouts import Rollouts
 
     sizes = {"hidden_size": 2, "intermediate_size": 2, "num_hidden_layers": 1, "num_attention_heads": 1}
+    sizes["vocab_size"] = 49152 if "play" in options else 32000
     policy, model = AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **sizes)), Path("model").absolute()
     policy.save_pretrained(model)
     pipe, theirs = multiprocessing.Pipe()
     (process := multiprocessing.Process(target=_serve, args=(model, count, server, theirs), daemon=True)).start()
-    options |= {"model": model, "tokenizer": GPT2, "urls": pipe.recv(), "run_dir": "run", "epochs": math.inf}
+    options |= {"model": model, "urls": pipe.recv(), "run_dir": "run", "epochs": math.inf}
+    options |= {"tokenizer": SMOL if "play" in options else GPT2, "prove_weights": False}  # a stub is slow to score
     prompts = [{"input_ids": [5 + number] * 64} for number in range(900)]
     with Rollouts(prompts, reward=lambda *_: 0, max_new_tokens=LONGEST + 1, seq_len=2048, **options) as rollouts:
         yield rollouts, policy, pipe
     process.kill()
 
 
-def training(slots, token_seconds, staleness, stragglers="wait"):
+def training(slots, token_seconds, staleness, options=()):
     """`of capacity` is the share of the servers' slot time that went into tokens which were trained on."""
-    server, steps, warm = (
-        {"token_seconds": token_seconds, "slots": slots // 2},
-        12 if staleness == 0 else 40,
-        4 * bool(staleness),
-    )
-    with _run(2, server, group_size=8, groups_per_step=8, max_staleness=staleness, stragglers=stragglers) as (
-        rollouts,
-        policy,
-        _,
-    ):
+    server = {"token_seconds": token_seconds, "slots": slots // 2}
+    steps, warm = (40, 4) if staleness else (12, 0)
+    options = {"group_size": 8, "groups_per_step": 8, "max_staleness": staleness, **dict(options)}
+    with _run(2, server, **options) as (rollouts, policy, _):
         rollouts.publish(policy)
         watch, tokens = Watch(), 0
         for batch in rollouts:
@@ -89,7 +87,8 @@ def staleness(files, scratch):
 
 def fast_tokens(files, scratch):
     """the same at 3 ms a token, where the fixed cost of an update weighs more"""
-    _compare(0.003, restarting=(training, SLOTS, 0.003, 2, "restart"))
+    restarting = training, SLOTS, 0.003, 2, {"stragglers": "restart"}
+    _compare(0.003, restarting=restarting, reproducible=(training, SLOTS, 0.003, 2, {"reproducible": True}))
 
 
 def many(requests):
@@ -108,5 +107,49 @@ def concurrency(files, scratch):
     compare({f"concurrency={requests}": (many, requests) for requests in (1024, 4096)}, "episodes/s", 1)
 
 
+def calls(way):
+    """A call's delay is its time less the time that the server sleeps. Each way's first step is left out."""
+    import aiohttp
+    import openai
+
+    delays, token_seconds = [], 0.02
+
+    async def play(record, client):
+        url, key, messages = client.base_url, client.api_key, []
+        await asyncio.sleep(random.uniform(0, 3))
+        async with aiohttp.ClientSession(headers={"Authorization": f"Bearer {key}"}) as session:
+            for _ in range(4):
+                messages.append({"role": "user", "content": "Go on with the story, please. " * 8})
+                body = {"model": "policy", "messages": messages, "max_tokens": 200}
+                began = time.perf_counter()
+                if way == "direct":
+                    episode = await client.generate(messages, max_new_tokens=200)
+                    text, tokens = episode.text, len(episode.tokens)
+                else:
+                    if way == "http":
+                        reply = await (await session.post(f"{url}/chat/completions", json=body)).json()
+                    else:
+                        own = library.with_options(base_url=url, api_key=key)
+                        reply = (await own.chat.completions.create(**body)).to_dict()
+                    text, tokens = reply["choices"][0]["message"]["content"], reply["usage"]["completion_tokens"]
+                delays.append(1000 * (time.perf_counter() - began - tokens * token_seconds))
+                messages.append({"role": "assistant", "content": text})
+        return 0.0
+
+    library = openai.AsyncOpenAI(api_key="unset")
+    options = {"group_size": 1, "groups_per_step": 256, "max_staleness": 1000, "concurrency": 256, "play": play}
+    with _run(1, {"token_seconds": token_seconds}, **options) as (rollouts, _, pipe):
+        next(rollouts), delays.clear()
+        next(rollouts), next(rollouts)
+        figures = {"median ms": statistics.median(delays), "99% ms": statistics.quantiles(delays, n=100)[-1]}
+        return figures | {"calls": len(delays), "most at the server": pipe.send(0) or pipe.recv()}
+
+
+def agents(files, scratch):
+    """256 agents at once, each with four calls that extend each other; 20 ms a token"""
+    ways = {"client.generate": "direct", "the endpoint, from aiohttp": "http", "the endpoint, from openai": "openai"}
+    compare({name: (calls, way) for name, way in ways.items()}, "median ms", 1)
+
+
 if __name__ == "__main__":
-    main([staleness, fast_tokens, concurrency], globals())
+    main([staleness, fast_tokens, concurrency, agents], globals())

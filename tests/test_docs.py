@@ -63,11 +63,13 @@ SMALLER_IN_MANUAL = {
     r"range\(60\)": "range(9)",
     r"hidden_size: 256, intermediate_size: 768": "hidden_size: 16, intermediate_size: 16",
     r"  group_filter: .*\n": "",
-    r"LONGEST, AT_ONCE = (.*), 192": r"LONGEST, AT_ONCE = \1, 4",
+    r"(max.new.tokens:? )(192|64)": r"\g<1>4",
+    r"(limit:? )(1400|64)": r"\g<1>12",
     r"s3://bucket": "memory://bucket",
     r"/dev/shm/states": ".",
     r'"cuda", \(4, 2\)': '"cpu", (1, 1)',
     r"Feed\(\.\.\., ": 'Feed("data/", **options, ',
+    r"Rollouts\(\.\.\., play=play": "Rollouts('prompts.jsonl', **rollouts_options | {'play': play}",
     r"Rollouts\(\.\.\., ": 'Rollouts("prompts.jsonl", **rollouts_options, ',
     r"--step 41207": "--step 1",
 }
@@ -156,7 +158,7 @@ def write_data(folder):
     """Writes the files that the manual's code reads."""
     for name in ("data/a", "web/a", "code/a"):
         write_jsonl(folder / f"{name}.jsonl", text_records(60))
-    for name in ("prompts", "train", "test"):
+    for name in ("prompts", "runs/gsm8k/train", "runs/gsm8k/test"):
         write_jsonl(folder / f"{name}.jsonl", [{"question": f"n{n}?", "answer": "a"} for n in range(12)])
     write_jsonl(folder / "prepared" / "a.jsonl", numbered([9]))
     write_jsonl(folder / "chats.jsonl", [chat(f"n{n}?", "a b") for n in range(40)])
@@ -172,7 +174,7 @@ def write_data(folder):
 
 def given_recipe(page, pretrained):
     """The text of the `recipe.yaml` that a page takes for given, or None if the page makes its own."""
-    if page in ("README.md", "looking.md"):
+    if page in ("README.md", "looking.md", "drafters.md"):
         return None
     if page == "teacher.md":
         data = {"sources": "chats.jsonl", "tokenizer": str(pretrained), "seq_len": 256, "batch_size": 4}

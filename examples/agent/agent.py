@@ -5,8 +5,12 @@ import hashlib
 from agents import Agent, RunConfig, Runner, function_tool
 from agents.models.openai_provider import OpenAIProvider
 
-INSTRUCTIONS = """Look up the locker, then answer with its number.
-For Tom, write: <tool_call>{"name": "locker", "arguments": {"who": "Tom"}}</tool_call>"""
+EXAMPLE = [  # without one, a model this small almost never calls the tool
+    {"role": "user", "content": "Which locker has Tom?"},
+    {"type": "function_call", "call_id": "1", "name": "locker", "arguments": '{"who": "Tom"}'},
+    {"type": "function_call_output", "call_id": "1", "output": "42"},
+    {"role": "assistant", "content": "Locker 42."},
+]
 
 
 def locker_of(who):
@@ -19,10 +23,11 @@ def locker(who: str) -> str:
     return locker_of(who)
 
 
-AGENT = Agent("clerk", instructions=INSTRUCTIONS, tools=[locker])
+AGENT = Agent("clerk", instructions="Look up the locker, then answer with its number.", tools=[locker])
 
 
 async def ask(question, connection):
     """Run the agent with an `openai.AsyncOpenAI`, and return the SDK's result."""
     config = RunConfig(model_provider=OpenAIProvider(openai_client=connection), tracing_disabled=True)
-    return await Runner.run(AGENT, question, max_turns=2, run_config=config)
+    items = [*EXAMPLE, {"role": "user", "content": question}]
+    return await Runner.run(AGENT, items, max_turns=2, run_config=config)

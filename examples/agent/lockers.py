@@ -15,8 +15,9 @@ from agent import ask, locker_of
 TRAIN = "Anna Ben Carla David Elena Frank Grace Henry Iris Jack Karen Leo Maria Nick Olga Paul Rosa Sam Tina Victor"
 TRAIN += " Wendy Adam Bella Chris Diana Eric Fiona George Helen Ivan Julia Kevin Laura Mark Nina Oscar Peter Ruth"
 TEST = "Alice Bruno Clara Daniel Emma Felix Gina Hugo Ingrid James Kate Lucas Mia Noah Owen Sofia"
-logging.getLogger("openai.agents").disabled = True  # it logs an error for each answer that is cut short
 QUESTIONS = ("Which locker has {}?", "Find the locker of {}.")
+
+logging.getLogger("openai.agents").disabled = True  # it logs an error for each answer that is cut short
 
 
 async def play(record, client):

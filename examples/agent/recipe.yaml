@@ -5,16 +5,14 @@ rollouts:
   chat_template: chatml  # SmolLM2's own template has no tools
   group_size: 8
   groups_per_step: 2
-  group_filter: stepfeed.rollouts:rewards_differ
-  temperature: 0.7
-  max_new_tokens: 30
-  seq_len: 256
-  max_steps: 10
+  max_new_tokens: 32
+  seq_len: 288
+  max_steps: 6
 train:
   objective: grpo
   model: HuggingFaceTB/SmolLM2-135M-Instruct
-  lr: 3e-5
+  lr: 2e-5
   micro_batch_size: 4
   val_sources: ../../runs/lockers/data/test.jsonl
-  val_every: 5
+  val_every: 3
   output_dir: ../../runs/lockers

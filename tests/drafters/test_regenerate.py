@@ -146,6 +146,18 @@ def test_failed_and_cut_answers_are_counted_and_named(bench, oracle):
     assert bench.run(None, "--max-new-tokens", 5) == counts | {"resumed": 6}
 
 
+def test_an_answer_in_two_messages_is_one_answer_and_a_begun_answer_fails(bench):
+    asked, answer = chat("Q?", "Old.")["messages"]
+    records = [{"messages": [asked, answer, answer]}, {"messages": [asked, answer | {"weight": 0}, answer]}]
+    counts = bench.run([*records, {"prompt": [asked, answer], "completion": [answer]}])
+    assert (counts["answers"], counts["failed"], len(lines_of(bench.output)[0]["messages"])) == (1, 2, 2)
+
+
+def test_a_long_stretch_of_unfit_records_is_passed(bench):
+    counts = bench.run([chat("a"), *[chat("x " * 400)] * 120, chat("b")])
+    assert (counts["records"], counts["failed"]) == (2, 120)
+
+
 def test_a_killed_run_continues_with_no_record_lost_or_doubled(bench, oracle):
     bench.run([chat(f"n{number}?", "Old.", "And?", "Old.") for number in range(40)])
     whole = bench.output.read_bytes()

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import time
 import warnings
 from urllib.parse import urlsplit
 
@@ -166,15 +167,13 @@ def test_branches_and_rewritten_history_are_further_sequences_with_their_episode
         assert advantages.tolist() == pytest.approx([(reward - 0.5) * 2**0.5] * len(advantages), abs=1e-4)
 
 
-def test_generate_continues_an_episode_whose_messages_are_sent_again(stage):
+def test_generate_takes_an_earlier_answer_only_as_context(stage):
     async def play(record, client):
-        episode = await client.reply(await client.generate(), "More.")
-        episode = await client.generate([*episode.messages, {"role": "user", "content": "Again."}])
-        return await client.generate([*episode.messages, {"role": "user", "content": "Last."}])
+        draft = await client.generate()
+        return await client.generate([*draft.messages, {"role": "user", "content": "Again."}])
 
     stage.script = lambda text: "the feed"
-    _, [text] = stage.step(play, reward=lambda *_: 0)
-    assert text.count("the feed") == 4
+    assert next(stage.rollouts(play, reward=lambda *_: 0)).loss_tokens == len(stage.generated[1])
 
 
 def test_answers_beside_the_returned_episode_are_counted(stage):
@@ -279,6 +278,33 @@ def test_a_call_that_its_agent_has_given_up_is_not_trained(stage):
         return 0
 
     assert len(stage.step(play)[1]) == 1
+
+
+def test_of_last_calls_at_once_the_judged_one_does_not_depend_on_timing(stage):
+    def reward(record, episode):
+        return episode.input_ids.count(stage.tokenizer.encode("1")[0])
+
+    rewards = []
+    for slow in "12":
+
+        async def play(record, client):
+            await asyncio.gather(*(say(client, [{"role": "user", "content": text}]) for text in "12"))
+
+        stage.script, stage.server.token_seconds = (lambda text, slow=slow: "a" * (30 if slow in text else 1)), 0.02
+        rewards += next(stage.rollouts(play, reward=reward, run_dir=stage.arena.folder / slow)).fields["reward"]
+    assert len(set(rewards)) == 1
+
+
+def test_a_slow_tool_is_not_taken_for_a_blocked_agent(stage, monkeypatch):
+    async def play(record, client):
+        await say(client, ASKED)
+        monkeypatch.setattr("stepfeed.rollouts.endpoint.watchdog._MOST_TICKS", 1)
+        api = openai.OpenAI(base_url=client.base_url, api_key=client.api_key)
+        waiting = asyncio.get_running_loop().run_in_executor(None, api.models.list)
+        time.sleep(0.6)
+        return len((await waiting).data)
+
+    assert stage.step(play)[0].fields["reward"] == [1]
 
 
 def test_an_agent_that_blocks_the_event_loop_is_told_so(stage, monkeypatch):

@@ -52,6 +52,23 @@ def weights_of(arena, version):
     return policy
 
 
+def test_weights_published_before_the_first_batch_are_version_0_also_after_iter(arena):
+    found = []
+    for begins in (iter, lambda rollouts: rollouts):
+        with arena.rollouts(**USUAL, run_dir=arena.folder / str(len(found))) as rollouts:
+            begins(rollouts).publish(weights_of(arena, 5))
+            found.append(plain(next(rollouts)))
+    assert found[0] == found[1]
+
+
+def test_a_state_does_not_wait_for_the_step_that_its_own_weights_sample(arena):
+    server = arena.server()
+    rollouts = arena.rollouts(server, **USUAL, shuffle=False)
+    server.fault = lambda ids: "hang" if len(server.requests) > 3 * 6 else None
+    arena.run(rollouts, 1)
+    assert rollouts.state_dict()["step"] == 1
+
+
 @pytest.mark.parametrize(
     "options", [{}, {"play": dawdling}, {"group_filter": fickle, "refill": 1}], ids=["plain", "agent", "filter"]
 )

@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import openai
 import psutil
 import pytest
 from math_verify import parse, verify
@@ -102,6 +103,65 @@ def test_a_reward_sees_what_the_program_changes(arena, monkeypatch):
     monkeypatch.setattr(sys.modules[__name__], "SCALE", 2)
     rollouts.publish(arena.policy)
     assert set(next(rollouts).fields["reward"]) == {2}
+
+
+@functools.cache
+def cached_settings():
+    return {"scale": 1}
+
+
+@pytest.mark.parametrize("place", ["submodule", "cache", "environment"])
+def test_a_reward_sees_changes_in_every_place_where_programs_keep_settings(arena, monkeypatch, place):
+    (arena.folder / "own_package").mkdir()
+    (arena.folder / "own_package" / "settings.py").write_text("SCALE = 1")
+    (arena.folder / "own_package" / "__init__.py").touch()
+    monkeypatch.syspath_prepend(arena.folder)
+    import own_package.settings
+
+    reward, values, name = {
+        "submodule": (lambda *_: own_package.settings.SCALE, vars(own_package.settings), "SCALE"),
+        "cache": (lambda *_: float(cached_settings()["scale"]), cached_settings(), "scale"),
+        "environment": (lambda *_: float(os.environ["SCALE"]), os.environ, "SCALE"),
+    }[place]
+    rollouts = arena.rollouts(arena.server(), reward=reward)
+    for scale in (1, 2):
+        monkeypatch.setitem(values, name, str(scale) if place == "environment" else scale)
+        rollouts.publish(arena.policy)
+        assert set(next(rollouts).fields["reward"]) == {scale}
+
+
+def test_workers_draw_different_random_numbers(arena):
+    rollouts = arena.rollouts(arena.server(), reward=lambda *_: time.sleep(0.2) or np.random.rand())  # noqa: NPY002
+    assert len(set(next(rollouts).fields["reward"])) == 6
+
+
+def test_changes_to_an_episode_that_cannot_come_back_from_a_worker_are_made_in_the_program(arena):
+    def noting(record, episode):
+        episode.match = re.match("", episode.text)
+        return 1
+
+    def masking(record, episode):
+        episode.sequences[0].versions[-1] = -1
+        return 1
+
+    async def play(record, client):
+        async with openai.AsyncOpenAI(base_url=client.base_url, api_key=client.api_key) as api:
+            await api.chat.completions.create(model="any", messages=[{"role": "user", "content": "Q"}])
+
+    server = arena.server()
+    server.answer = lambda ids, seed: [50, 51, 0]
+    with arena.rollouts(server, reward=noting) as rollouts:
+        assert rollouts.evaluate(numbered_prompts(1))[0].match
+    assert next(arena.rollouts(server, reward=masking, play=play)).loss_tokens == 6 * 2
+
+
+def test_a_reward_stays_with_its_answer_if_a_reply_does_not_fit(arena):
+    async def play(record, client):
+        episode = await client.generate()
+        episode.reward = 0.5
+        return await client.reply(episode, "x " * 99)
+
+    assert set(next(arena.rollouts(arena.server(), play=play, reward=None)).fields["reward"]) == {0.5}
 
 
 def test_a_reward_that_uses_the_programs_connection_runs_in_the_program(arena):

@@ -14,7 +14,7 @@ from stepfeed.checks import check_int
 from stepfeed.config.recipe import Recipe
 from stepfeed.documents import digest
 from stepfeed.engines.background import Background
-from stepfeed.engines.engine import Invalid, Refused, Unavailable
+from stepfeed.engines.engine import Failure, Invalid, Refused, Unavailable
 from stepfeed.engines.generation import Sampling
 from stepfeed.errors import BadRecord, DataError, EngineError, printable
 from stepfeed.notices import Notices
@@ -58,6 +58,7 @@ class _Rewritten(NamedTuple):
     record: dict[str, Any] | None
     counts: Counter[str]
     reason: str = ""
+    is_engines_fault: bool = False
 
 
 def regenerate(recipe: Recipe, progress: Callable[[float], None]) -> Summary:
@@ -124,7 +125,7 @@ class _Job:
         try:
             return _Rewritten(prompt, await rewriter.rewrite(prompt.fields), rewriter.counts)
         except (BadRecord, Rejected, Refused, Invalid) as failure:
-            return _Rewritten(prompt, None, Counter(), str(failure).rstrip("."))
+            return _Rewritten(prompt, None, Counter(), str(failure).rstrip("."), isinstance(failure, Failure))
         except Unavailable as outage:
             raise EngineError(f"No server can generate: {outage}. Start one, and run the command again.") from None
 
@@ -132,7 +133,9 @@ class _Job:
 def _write(result: _Rewritten, failed: list[_Rewritten], output: Output) -> None:
     if result.record is None:
         failed.append(result)
-        if len(failed) >= _MOST_FAILURES:
+        if output.counts["records"] and not result.is_engines_fault:
+            _log_failures(failed, output)
+        elif len(failed) >= _MOST_FAILURES:
             raise _too_many(failed)
         return
     _log_failures(failed, output)

@@ -1,5 +1,6 @@
 """Has the teacher answer one chat anew, turn by turn."""
 
+import dataclasses
 import json
 from collections import Counter
 from collections.abc import Sequence
@@ -33,7 +34,10 @@ class ChatRewriter:
             message = rest.pop(0)
             if message.role != "assistant" or not message.weight:
                 self._messages.append(message)
-            elif not await self._answer(conversation, message, rest):
+                continue
+            while rest and rest[0].role == "assistant" and rest[0].weight:  # one answer, in several messages
+                message = dataclasses.replace(message, calls=(*message.calls, *rest.pop(0).calls))
+            if not await self._answer(conversation, message, rest):
                 break
         if not self.counts["answers"]:
             raise BadRecord("all its answers are marked as context")
@@ -60,6 +64,8 @@ class ChatRewriter:
         settings = self._settings
         if not self._messages:
             raise BadRecord("it begins with an answer")
+        if self._messages[-1].role == "assistant":
+            raise BadRecord("an answer goes on from one that is only context")
         encoded = settings.prompt_encoder.encode_prompt(_record(conversation, self._messages), None)
         size = len(encoded.ids)
         if size >= settings.seq_len:

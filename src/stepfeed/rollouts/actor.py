@@ -50,10 +50,11 @@ class Actor:
         self._full_episodes: set[Episode] = set()
 
     async def answer(self, fields: Mapping[str, Any] | None, asking: Asking) -> Turn:
-        """Answer a prompt, by default the record's. A chat that extends an earlier answer continues its tokens."""
+        """Answer a prompt, by default the record's. An agent's chat that extends an answer continues its tokens."""
+        self.transcript.note_call()
         fields = self._prompt.fields if fields is None else fields
         chat = self._encoder.read_chat(fields)
-        earlier = self.transcript.find_start(chat) if chat else None
+        earlier = self.transcript.find_start(chat) if chat and asking.is_agents else None
         if chat and earlier:
             new = chat.conversation.messages[len(earlier.history) + 1 :]
             try:
@@ -69,6 +70,7 @@ class Actor:
     async def reply(self, episode: Episode, given: Any, asking: Asking) -> Episode:
         if episode in self._full_episodes:
             raise Rejected("play", "play went on with an episode that fills seq_len. End it on the stop reason length")
+        self.transcript.note_call()
         earlier = self.transcript.turn_of(episode)
         try:
             new = read_reply(given)
@@ -76,7 +78,7 @@ class Actor:
         except BadRecord as bad:
             raise Rejected("play", f"play gave a reply that cannot be used: {bad.reason}") from None
         if longer is None:
-            full = dataclasses.replace(episode, stop_reason="length", reward=None)
+            full = dataclasses.replace(episode, stop_reason="length")
             self._full_episodes.add(full)
             return full
         added = {"role": "user", "content": given} if isinstance(given, str) else given

@@ -6,6 +6,7 @@ resume, the weights that sampled the next steps are gone.
 """
 
 import asyncio
+import sys
 
 from stepfeed.rollouts.journal import JournalEntry
 from stepfeed.rollouts.producer import Producer
@@ -31,8 +32,8 @@ class ProducerAhead(Producer):
         await self._wait_until(step + 1)
         return await self.background.blocking(self.journal.read_entry, step)
 
-    async def catch_up(self) -> None:
-        await self._wait_until(self._last_allowed + 1)
+    async def catch_up(self, before: int = sys.maxsize) -> None:
+        await self._wait_until(min(self._last_allowed + 1, before))
 
     async def _wait_until(self, step: int) -> None:
         """Wait until the steps before `step` are in the journal, or the prompts have ended."""

@@ -110,13 +110,12 @@ class Player:
 
     def _episode_from(self, result: object, actor: Actor) -> Episode | None:
         """Return the episode that the result of `play` stands for."""
-        turns = actor.transcript.turns
         is_number = hasattr(result, "__float__")
         is_judged_later = result is None and actor.has_agent and self._task.reward is not None
         if is_number or is_judged_later:
-            if not turns:
+            if not actor.transcript.turns:
                 raise actor.refusal or Rejected("play", "play gave a reward, and the policy has not answered")
-            episode = copy.copy(turns[-1].episode)
+            episode = copy.copy(actor.transcript.last_turn().episode)
             episode.reward = _check_reward(result, "reward", "play's reward") if is_number else None
         elif result is None:
             return None

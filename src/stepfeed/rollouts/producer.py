@@ -1,6 +1,7 @@
 """Rank 0's work in the background: it keeps groups running, writes them to the journal, and makes the steps."""
 
 import asyncio
+import sys
 import uuid
 from collections import Counter
 from dataclasses import dataclass
@@ -88,7 +89,7 @@ class Producer:
         """Return the entry of the trainer's next step once it is in the journal, or return None at the end."""
         return await self._make_step()
 
-    async def catch_up(self) -> None:
+    async def catch_up(self, before: int = sys.maxsize) -> None:
         """Wait for the work that only the engines' present weights can do. Only a reproducible run has any."""
 
     async def _make_step(self) -> JournalEntry | None:

@@ -163,7 +163,8 @@ class Rollouts:
 
     def __iter__(self) -> Self:
         """Go on from the last step handed out: weights cannot go back."""
-        if self._version is not None and self.step < self._run.setup.rules.max_steps:
+        # A reproducible run waits, since a `publish` before the first batch replaces version 0.
+        if self._version is not None and self.step < self._run.setup.rules.max_steps and not self._run.is_reproducible:
             self._allow_generating()
         return self
 
@@ -269,8 +270,8 @@ class Rollouts:
 
     def state_dict(self, step: int | None = None) -> dict[str, Any]:
         """Return the position after the last batch, or just before an earlier `step`: JSON, equal on all ranks."""
-        if isinstance(self._role, Leader):  # a resume needs the steps that only the present weights can sample
-            self._role.run(self._role.producer.catch_up())
+        if isinstance(self._role, Leader):  # a resume needs the steps that only older weights than its own can sample
+            self._role.run(self._role.producer.catch_up(self.step + self._run.setup.rules.max_staleness))
         if step is None or step == self.step:
             state = self._run.first_state.at(self._position, self._last_id)
         elif step == 0:

@@ -59,6 +59,14 @@ class Transcript:
 
     def __init__(self) -> None:
         self.turns: list[Turn] = []
+        self._ended_before_last_call = 0
+
+    def note_call(self) -> None:
+        self._ended_before_last_call = len(self.turns)
+
+    def last_turn(self) -> Turn:
+        """Return the last turn. Of the last calls that ran at once, the choice does not depend on which ended last."""
+        return min(self.turns[self._ended_before_last_call :] or self.turns[-1:], key=lambda one: one.episode.input_ids)
 
     def find_start(self, chat: Chat) -> Turn | None:
         """Return the turn that the chat continues. Of equal turns, one that nothing has continued yet comes first."""

@@ -122,7 +122,9 @@ class Loop:
             batch.pair_divisor = max(self.world.total([preferences])[0], 1) / self.world.size
 
     def _save(self, step: int) -> None:
-        self.checkpoints.save(self.source.batches.state_dict(step))
+        with self.world.sharing_errors():  # reproducible rollouts may have to sample first
+            state = self.source.batches.state_dict(step)
+        self.checkpoints.save(state)
         self.source.after_save()
 
     def _save_last(self, step: int, saved_at: int) -> None:

@@ -83,6 +83,8 @@ class Endpoint:
         await web.SockSite(runner, listener, backlog=_BACKLOG).start()
 
     async def _handle(self, request: web.Request) -> web.Response:
+        if self._watchdog is not None:
+            self._watchdog.calls_come_through = True
         key = request.headers.get("Authorization", "").removeprefix("Bearer ")
         if key not in self._plays:
             return _error(401, "This is not the key of a running play. Pass client.api_key.", "invalid_api_key")

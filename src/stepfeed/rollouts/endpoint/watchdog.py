@@ -10,12 +10,13 @@ from contextlib import suppress
 from stepfeed.engines.background import Background
 
 BLOCKED = (
-    "play calls the endpoint without awaiting it, so the endpoint cannot answer. Use openai.AsyncOpenAI, or run the "
-    "agent with `await asyncio.to_thread(…)`."
+    "play blocks the event loop, so the endpoint cannot answer. Use openai.AsyncOpenAI, or run the agent and slow "
+    "tools with `await asyncio.to_thread(…)`."
 )
 _TICK_SECONDS = 0.1
 _MOST_TICKS = 100  # ticks are counted, since the clock also runs while the whole process is stopped
 _MOST_TICKS_AGAIN = 3
+_MOST_TICKS_LATER = 3000  # once calls have come through, a slow tool is the likelier cause
 
 
 class Watchdog:
@@ -23,6 +24,7 @@ class Watchdog:
 
     def __init__(self, listener: socket.socket, background: Background) -> None:
         self.has_fired = False
+        self.calls_come_through = False
         self._listener = listener
         self._background = background
         self._ticks = 0  # since the loop last ran
@@ -39,7 +41,8 @@ class Watchdog:
         while self._background.is_running:
             time.sleep(_TICK_SECONDS)
             self._ticks += 1
-            if self._ticks > (_MOST_TICKS_AGAIN if self.has_fired else _MOST_TICKS):
+            most_ticks = _MOST_TICKS_LATER if self.calls_come_through else _MOST_TICKS
+            if self._ticks > (_MOST_TICKS_AGAIN if self.has_fired else most_ticks):
                 with suppress(OSError):  # nobody is waiting
                     self._refuse(self._listener.accept()[0])
 

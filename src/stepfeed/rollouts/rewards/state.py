@@ -6,7 +6,9 @@ The fingerprint is a hash of a pickle, which is never loaded.
 
 import enum
 import functools
+import gc
 import io
+import os
 import pickle
 import site
 import sys
@@ -70,7 +72,9 @@ class FunctionState:
             return str, (value.__qualname__,), (value.__bases__, _members(value)) if is_own else None
         if isinstance(value, FunctionType):
             return str, (value.__qualname__,), self._reached_by(value)
-        if hasattr(type(value), "cache_info"):  # a cache of functools changes no result
+        if hasattr(type(value), "cache_info"):
+            if self._is_own(self._modules.get(value.__module__)):  # what it has cached cannot be seen, and may change
+                raise NotCopyable(f"it uses the cache of {value.__name__}")
             return str, ("cached",), [value.__wrapped__]
         return NotImplemented
 
@@ -82,13 +86,20 @@ class FunctionState:
         names = _names_in(code)
         values = {name: home[name] for name in names if name in home}
         self._see({*(set(names) - values.keys()), *map(_package_of, values.values())})  # an import is among the names
-        modules = [*values.values(), *map(self._modules.get, names)]
-        attributes = [
-            {name: vars(module)[name] for name in names if name in vars(module)}
-            for module in modules
-            if isinstance(module, ModuleType) and self._is_own(module)
-        ]
-        return function_arguments(function), vars(function), values, attributes
+        cells = gc.get_referents(*function.__closure__ or ())
+        attributes = self._attributes_of([*values.values(), *cells, *map(self._modules.get, names)], names)
+        environment = dict(os.environ) if "environ" in names or "getenv" in names else None
+        return function_arguments(function), vars(function), values, attributes, environment
+
+    def _attributes_of(self, values: list[object], names: tuple[str, ...]) -> dict[str, dict[str, object]]:
+        """Return what has one of the names in the user's modules among the values, and in their own modules."""
+        attributes: dict[str, dict[str, object]] = {}
+        while values:
+            module = values.pop()
+            if isinstance(module, ModuleType) and module.__name__ not in attributes and self._is_own(module):
+                attributes[module.__name__] = {name: vars(module)[name] for name in names if name in vars(module)}
+                values += attributes[module.__name__].values()
+        return attributes
 
     def _see(self, packages: set[str]) -> None:
         self._packages_seen |= packages & _SETS_ALARMS

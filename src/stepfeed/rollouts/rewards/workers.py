@@ -4,6 +4,7 @@ import asyncio
 import copy
 import inspect
 import os
+import pickle
 import signal
 import sys
 import traceback
@@ -11,6 +12,8 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from stepfeed.errors import brief
 from stepfeed.notices import Notices
@@ -165,7 +168,9 @@ def _run(
     # If the program is killed, nothing else ends a call that holds the interpreter's lock.
     signal.setitimer(signal.ITIMER_PROF, min(2 * seconds * cores() + 1, 1e8))
     try:
+        np.random.seed()  # or all workers would draw the same numbers  # noqa: NPY002
         before = state.fingerprint()
+        sequences = _tokens_in(episode.sequences)
         try:
             reward = function(record, episode)
             outcome = _Outcome(_portable(reward), attributes=_own_attributes(episode))
@@ -174,11 +179,25 @@ def _run(
         if inspect.isawaitable(outcome.reward):
             getattr(outcome.reward, "close", str)()
             return _Outcome(why_not="it is async")
+        if sequences != _tokens_in(episode.sequences) or not _can_be_sent(outcome):
+            return _Outcome(why_not="it changes the episode in a way that cannot be copied")
         return outcome if state.fingerprint() == before else _Outcome(why_not=_KEEPS_STATE)
     except NotCopyable:
         return _Outcome(why_not=_KEEPS_STATE)
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+def _tokens_in(sequences: list[Episode]) -> list[list[float]]:
+    return [[*sequence.input_ids, *sequence.logprobs, *sequence.versions] for sequence in sequences]
+
+
+def _can_be_sent(outcome: _Outcome) -> bool:
+    try:
+        pickle.dumps(outcome)
+    except Exception:  # an object's own way of pickling can raise anything
+        return False
+    return True
 
 
 def _portable(reward: object) -> object:
