@@ -1,5 +1,8 @@
+import gc
 import os
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -27,6 +30,11 @@ def pytest_addoption(parser):
     servers.addoption("--admin-key")
 
 
+def pytest_collection_finish():
+    """The libraries' millions of objects stay, so the garbage collector need not walk them again and again."""
+    gc.freeze()
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     """CI has everything but a GPU and real inference servers, so any other skip there hides a test."""
@@ -38,7 +46,7 @@ def pytest_runtest_makereport(item, call):
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path_factory, monkeypatch):
-    folder = tmp_path_factory.mktemp("cache")
+    folder = Path(tempfile.mkdtemp(prefix="cache", dir=tmp_path_factory.getbasetemp()))  # mktemp lists all others
     monkeypatch.setenv("STEPFEED_CACHE", str(folder))
     for name in ("RANK", "WORLD_SIZE"):
         monkeypatch.delenv(name, raising=False)

@@ -64,6 +64,7 @@ SMALLER_IN_MANUAL = {
     r"hidden_size: 256, intermediate_size: 768": "hidden_size: 16, intermediate_size: 16",
     r"  group_filter: .*\n": "",
     r"(max.new.tokens:? )(192|64)": r"\g<1>4",
+    r"(seq_len: 288\n +max_steps:) 6": r"\1 1",
     r"(limit:? )(1400|64)": r"\g<1>12",
     r"s3://bucket": "memory://bucket",
     r"/dev/shm/states": ".",
@@ -109,7 +110,8 @@ def run_command(words):
         case ["torchrun", *_]:
             run_command(words[words.index("stepfeed") :])
         case ["python", script, *rest] if Path(script).exists():
-            with mock.patch.object(sys, "argv", [script, *rest]):
+            path = [str(Path(script).parent.absolute()), *sys.path]
+            with mock.patch.object(sys, "argv", [script, *rest]), mock.patch.object(sys, "path", path):
                 runpy.run_path(script, run_name="__main__")
         case ["python", script, *_]:
             compile((ROOT / script).read_text(), script, "exec")

@@ -167,13 +167,15 @@ def test_branches_and_rewritten_history_are_further_sequences_with_their_episode
         assert advantages.tolist() == pytest.approx([(reward - 0.5) * 2**0.5] * len(advantages), abs=1e-4)
 
 
-def test_generate_takes_an_earlier_answer_only_as_context(stage):
+def test_generate_continues_an_episode_whose_messages_are_sent_again(stage):
     async def play(record, client):
-        draft = await client.generate()
-        return await client.generate([*draft.messages, {"role": "user", "content": "Again."}])
+        episode = await client.reply(await client.generate(), "More.")
+        episode = await client.generate([*episode.messages, {"role": "user", "content": "Again."}])
+        return await client.generate([*episode.messages, {"role": "user", "content": "Last."}])
 
     stage.script = lambda text: "the feed"
-    assert next(stage.rollouts(play, reward=lambda *_: 0)).loss_tokens == len(stage.generated[1])
+    _, [text] = stage.step(play, reward=lambda *_: 0)
+    assert text.count("the feed") == 4
 
 
 def test_answers_beside_the_returned_episode_are_counted(stage):

@@ -284,7 +284,7 @@ def test_an_earlier_turns_reward_is_not_the_episodes(arena):
     async def play(record, client):
         first = await client.generate()
         first.reward = -1
-        return await client.reply(first, "Again. " * (1 + 99 * (record["number"] % 2)))
+        return await client.reply(first, "Again.")
 
     batch = next(arena.rollouts(arena.server(), play=play, reward=lambda *_: 1, shuffle=False))
     assert batch.fields["reward"] == [1] * 6

@@ -50,11 +50,11 @@ class Actor:
         self._full_episodes: set[Episode] = set()
 
     async def answer(self, fields: Mapping[str, Any] | None, asking: Asking) -> Turn:
-        """Answer a prompt, by default the record's. An agent's chat that extends an answer continues its tokens."""
+        """Answer a prompt, by default the record's. A chat that extends an earlier answer continues its tokens."""
         self.transcript.note_call()
         fields = self._prompt.fields if fields is None else fields
         chat = self._encoder.read_chat(fields)
-        earlier = self.transcript.find_start(chat) if chat and asking.is_agents else None
+        earlier = self.transcript.find_start(chat) if chat else None
         if chat and earlier:
             new = chat.conversation.messages[len(earlier.history) + 1 :]
             try:

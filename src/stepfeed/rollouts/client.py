@@ -39,7 +39,10 @@ class Client:
         return self._served().key_of(self._actor)
 
     async def generate(self, prompt: Any = None, *, max_new_tokens: int | None = None) -> Episode:
-        """Answer `prompt`: messages, plain text, or a mapping like a record. By default, answer the record's prompt."""
+        """Answer `prompt`: messages, plain text, or a mapping like a record. By default, answer the record's prompt.
+
+        Messages that extend an earlier episode's messages continue that episode, as `reply` does.
+        """
         fields = prompt if prompt is None or isinstance(prompt, Mapping) else {"prompt": prompt}
         return (await self._actor.answer(fields, _asking(max_new_tokens))).episode
 

@@ -37,7 +37,7 @@ def check_form(states: HiddenStates, ids: Array, layer_count: int, hidden: int) 
 
 def _check_written(values: Array, ids: Array) -> None:
     """Refuse zeros where a model has none. Only a padding token, whose embedding may be zero, can begin with them."""
-    is_written = values[:, :, -_SAMPLE:].any(axis=2)
+    is_written: Any = values[:, :, -_SAMPLE:].any(axis=2)
     if not is_written.any(axis=0).all():
         which = "the states" if not is_written.any() else "the states of a layer"
         raise Invalid(f"{which} are all zero, so they were probably never written")

@@ -4,7 +4,7 @@ import copy
 import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 from stepfeed.batch.arrays import import_torch
 from stepfeed.engines.tensor_names import is_in_tower
@@ -36,8 +36,8 @@ class Weights:
         self.checkpoint = checkpoint  # None for the embedded engine, which checks the tensors itself
         self.dtype: Any = None  # the servers' type, once it is known
         self.samples: dict[str, Any] = {}  # the first values of the matrices that were read, for the proof
-        self.policy: Any = None if holds_tensors(policy) else unwrap(policy)
-        self.model = self.policy.get_base_model() if is_peft(self.policy) else self.policy  # without peft's wrapper
+        self.policy = cast(Any, None if holds_tensors(policy) else unwrap(policy))
+        self.model: Any = self.policy.get_base_model() if is_peft(self.policy) else self.policy  # without peft
         self._adapted: dict[str, Any] = {}  # the layers of an adapter, by the checkpoint's names
         if adapter_only and not is_peft(self.policy):
             raise ConfigError("The lora transport needs a peft model as the policy. Use another, or set train.lora.")

@@ -65,7 +65,7 @@ class Drafter(DraftModel):
         tiles = tiles_of(anchors, starts, size, self.config.sliding_window, context.new_empty(0, dtype=dtype))
         for layer in self.layers:
             hidden = layer(hidden, context, *angles, tiles)
-        return cast(Tensor, self.norm(hidden.unflatten(0, (len(anchors), size))[:, 1:]))
+        return cast(Tensor, self.norm(hidden.view(len(anchors), size, hidden.shape[1])[:, 1:]))
 
     def _angles(self, like: Tensor, positions: Tensor) -> Angles:
         cosines, sines = self.rotary(like, positions[None])

@@ -50,7 +50,8 @@ class Eagle3Objective(DrafterObjective):
         # The shift makes padding of each span's first position.
         documents = np.where(as_numpy(micro["position_ids"]) > 0, as_numpy(micro["document_ids"]), -1)
         spans = Spans(documents, device, kernel_types(device, self.model.config.head_dim))
-        outputs = forward(shifted[HIDDEN_STATES], shifted["input_ids"], shifted["position_ids"], spans, depths)
+        ids = shifted["input_ids"] * shifted.token_mask  # the pad id may lie beyond the teacher's vocabulary
+        outputs = forward(shifted[HIDDEN_STATES], ids, shifted["position_ids"], spans, depths)
 
         targets = on_device(np.flatnonzero(as_numpy(micro.loss_mask)), device)
         reached = on_device(_reached(micro, depths), device)
