@@ -13,8 +13,12 @@ demo: .venv/.train
 	$(BIN)/stepfeed train examples/demo/recipe.yaml
 	$(BIN)/python examples/demo/summary.py runs/demo
 
+# The tests start many processes, which need cached bytecode. They also free large tensors, whose pages should be kept.
+test: export PYTHONDONTWRITEBYTECODE =
+test: export MALLOC_MMAP_THRESHOLD_ = 268435456
+test: export MALLOC_TRIM_THRESHOLD_ = 268435456
 test: .venv/.dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 campaign: .venv/.dev
 	PYTHONPATH=tests $(BIN)/python -m campaign $(ARGS)

@@ -64,7 +64,9 @@ SMALLER_IN_MANUAL = {
     r"hidden_size: 256, intermediate_size: 768": "hidden_size: 16, intermediate_size: 16",
     r"  group_filter: .*\n": "",
     r"(max.new.tokens:? )(192|64)": r"\g<1>4",
-    r"(seq_len: 288\n +max_steps:) 6": r"\1 1",
+    r"seq_len: 288\n  max_steps: 6": "seq_len: 1000\n  max_steps: 1",
+    r"max_new_tokens: 32": "max_new_tokens: 2",
+    r"val_every: 3\n": "val_prompts: 2\n",
     r"(limit:? )(1400|64)": r"\g<1>12",
     r"s3://bucket": "memory://bucket",
     r"/dev/shm/states": ".",
@@ -160,7 +162,7 @@ def write_data(folder):
     """Writes the files that the manual's code reads."""
     for name in ("data/a", "web/a", "code/a"):
         write_jsonl(folder / f"{name}.jsonl", text_records(60))
-    for name in ("prompts", "runs/gsm8k/train", "runs/gsm8k/test"):
+    for name in ("prompts", "test", "runs/gsm8k/train", "runs/gsm8k/test"):
         write_jsonl(folder / f"{name}.jsonl", [{"question": f"n{n}?", "answer": "a"} for n in range(12)])
     write_jsonl(folder / "prepared" / "a.jsonl", numbered([9]))
     write_jsonl(folder / "chats.jsonl", [chat(f"n{n}?", "a b") for n in range(40)])

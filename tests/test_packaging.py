@@ -28,8 +28,9 @@ def test_the_wheel_works_without_any_extra(tmp_path, tiny):
     [wheel] = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         assert {"stepfeed/py.typed", "stepfeed/report/page.html"} <= set(archive.namelist())
-    venv.create(tmp_path / "env", with_pip=True)
-    call("pip", "install", "--constraint", ROOT / "constraints.txt", wheel).check_returncode()
+    venv.create(tmp_path / "env")
+    pinned = "--no-compile", "--constraint", ROOT / "constraints.txt"
+    python("-m", "pip", "--python", tmp_path / "env", "install", *pinned, wheel)
 
     path = write_jsonl(tmp_path / "data.jsonl", text_records(200))
     done = call("python", "-c", PROGRAM, tiny)

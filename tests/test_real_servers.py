@@ -92,7 +92,7 @@ def test_vllm_accepts_the_drafts_of_the_example(request):
         list(threads.map(ask, prompts.read_text().splitlines()))
     accepted, drafts = (counters() - before).tolist()
     print(f"acceptance length {1 + accepted / drafts:.3f}, over {drafts:.0f} drafts")
-    assert 1 + accepted / drafts >= 1.5
+    assert 1 + accepted / drafts > 2
 
 
 def test_each_logprob_of_a_server_is_that_of_its_tokens_own_version(request, tmp_path):

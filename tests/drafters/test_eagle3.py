@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from support import command, finish, start_ranks, texts, write_jsonl
+from support import finish, forked_command, start_ranks, texts, write_jsonl
 from support.attention_kernel import emulated_kernel
 from support.drafters import recipe_in, tensors_in
 from support.models import Largest
@@ -269,4 +269,4 @@ def test_a_checkpoint_refuses_other_layers_and_acceptance_needs_a_drafter(tmp_pa
         invoke("acceptance", recipe, "--set", "train.val_sources=null", "--set", "data.val_fraction=0.1")
     with pytest.raises(StepfeedError, match=r"'layers': \[0, 2, 3\]"):
         invoke("train", recipe, "--amend", "--set", "teacher.layers=[1,2,3]")
-    assert "chats.jsonl:" in command("explain", recipe, "--step", 0).stdout
+    assert "chats.jsonl:" in forked_command("explain", recipe, "--step", 0)

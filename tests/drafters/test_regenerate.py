@@ -1,14 +1,14 @@
 """`stepfeed regenerate` and `init --drafter`."""
 
 import json
-import subprocess
-import sys
+import os
 
 import pytest
 import torch
 import yaml
 from support import chat, texts, wait_until, write_jsonl
 from support.drafters import acceptance
+from support.forks import Forked
 from support.stub_policy import EOS
 from support.training import invoke, losses
 from transformers import AutoModelForCausalLM
@@ -163,7 +163,7 @@ def test_a_killed_run_continues_with_no_record_lost_or_doubled(bench, oracle):
     whole = bench.output.read_bytes()
     bench.output.unlink()
     bench.server.fault = lambda ids: "hang" if "n25?" in oracle.decode(ids) else None
-    process = subprocess.Popen([sys.executable, "-m", "stepfeed", *map(str, bench.arguments())], stderr=subprocess.PIPE)
+    process = Forked(("-m", "stepfeed", *bench.arguments()), dict(os.environ))
     log = bench.output.with_suffix(".jsonl.log")
     try:
         wait_until(

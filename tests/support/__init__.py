@@ -112,6 +112,13 @@ def command(*arguments, check=True, **options):
     return done
 
 
+def forked_command(*arguments, code=0):
+    """Both outputs of a command that needs torch."""
+    [said] = finish([Forked(("-m", "stepfeed", *arguments), dict(os.environ))], code)
+    assert "Traceback" not in said, said
+    return said
+
+
 def python(*arguments, timeout=600, **options):
     done = subprocess.run(
         [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=timeout, **options

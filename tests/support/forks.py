@@ -7,15 +7,14 @@ import runpy
 import signal
 import sys
 import tempfile
+from pathlib import Path
 from unittest import mock
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 """Several ranks cannot share one GPU, and a fork cannot use a GPU that its parent has looked at."""
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    ["torch._dynamo", "transformers.models.llama.modeling_llama", "peft", "stepfeed.train.run"]
-)
+_context.set_forkserver_preload(["support.preloaded"])
 
 
 class Forked:
@@ -25,7 +24,8 @@ class Forked:
         self._output = tempfile.NamedTemporaryFile("r")  # noqa: SIM115
         environment = environment | NO_GPU
         self._process = _context.Process(target=_run, args=(list(map(str, arguments)), environment, self._output.name))
-        with mock.patch.dict(os.environ, NO_GPU):  # for the fork server, which starts with the first process
+        path = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
+        with mock.patch.dict(os.environ, NO_GPU, PYTHONPATH=path):  # for the fork server, which starts at first need
             self._process.start()
         self.kill, self.terminate = self._process.kill, self._process.terminate
 

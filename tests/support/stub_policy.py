@@ -6,10 +6,12 @@ which made it. The logprobs of a prompt are true: transformers computes them fro
 
 import asyncio
 import base64
+import functools
 import io
 import json
 import pickle
 import random
+import threading
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -24,6 +26,22 @@ from torch.distributed import distributed_c10d as c10d
 from support.stub_vllm import Served, captured
 
 NORM, EOS = "model.norm.weight", 0
+_BUILDING = threading.RLock()
+
+
+def _one_at_a_time(build):
+    """Building a model patches transformers for a while, and a stub does that in its own thread."""
+
+    @functools.wraps(build)
+    def locked(cls, *arguments, **named):
+        with _BUILDING:
+            return build(cls, *arguments, **named)
+
+    return classmethod(locked)
+
+
+for _name in ("from_pretrained", "_from_config"):
+    setattr(transformers.PreTrainedModel, _name, _one_at_a_time(getattr(transformers.PreTrainedModel, _name).__func__))
 
 
 def routed(position, token):

@@ -10,7 +10,7 @@ import pytest
 import safetensors.torch
 import torch
 import yaml
-from support import command, lengths_of, numbered, wait_until, write_jsonl
+from support import command, forked_command, lengths_of, numbered, wait_until, write_jsonl
 from support.stub_vllm import fake_states
 from support.teachers import HIDDEN, LAYERS, SLOTS, STATES, assert_right, records_of, spans_in
 from transformers import AutoModelForCausalLM
@@ -54,7 +54,9 @@ def test_each_span_is_generated_once_and_a_warm_run_equals_a_cold_one(served, op
 
 def test_fp8_halves_the_cache_and_keeps_a_small_layer_beside_a_large_one(served, tmp_path):
     def states(ids):
-        return torch.randn(len(ids), 3, 256, generator=torch.manual_seed(0)) * torch.tensor([[1e-3], [0], [1e4]])
+        values = torch.randn(len(ids), 3, 256, generator=torch.manual_seed(0)) * torch.tensor([[1e-3], [1], [1e4]])
+        values[1:, 1] = 0
+        return values
 
     served.server.states = states
     (served.model / "config.json").write_text('{"num_hidden_layers": 4, "hidden_size": 256, "vocab_size": 999}')
@@ -153,7 +155,7 @@ def test_prepare_fills_the_cache_for_the_whole_run_and_continues_after_a_kill(se
         wait_until(lambda: len(files_in(cache)) == 30)
         process.send_signal(signal.SIGKILL)
     server.fault, server.prompts = (lambda ids, attempt: None), []
-    said = command("prepare", recipe).stdout
+    said = forked_command("prepare", recipe)
     assert len(server.prompts) == len(files_in(cache)) - 30 and f"Generated {len(server.prompts)} of" in said
     server.die()
     for overrides in ({"rank": 1, "world_size": 2}, {}, {"split": "val", "epochs": 1}):
@@ -164,12 +166,12 @@ def test_prepare_fills_the_cache_for_the_whole_run_and_continues_after_a_kill(se
 def test_prepare_fails_with_the_reason_when_the_cache_cannot_be_whole(served, tmp_path):
     served.server.fault = lambda ids, attempt: "nan" if ids[0] == 1 else None
     recipe = recipe_of(served, tmp_path, {"packing": "whole"}, retries=0)
-    assert "1 span(s) got no hidden states. The last is of" in (error := command("prepare", recipe, check=False).stderr)
+    assert "1 span(s) got no hidden states. The last is of" in (error := forked_command("prepare", recipe, code=1))
     assert "ids.jsonl:1, as the states hold non-finite values" in error
     endless = ("--set", "data.packing=concat", "--set", "data.epochs=inf")
-    assert "endless spans" in command("prepare", recipe, *endless, check=False).stderr
+    assert "endless spans" in forked_command("prepare", recipe, *endless, code=1)
     small = ("--set", "teacher.cache=small", "--set", "teacher.cache_limit=5kB")
-    assert "do not fit in teacher.cache_limit" in command("prepare", recipe, *small, check=False).stderr
+    assert "do not fit in teacher.cache_limit" in forked_command("prepare", recipe, *small, code=1)
 
 
 @pytest.fixture

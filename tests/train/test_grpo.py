@@ -6,7 +6,7 @@ import importlib.util
 import pytest
 import torch
 import yaml
-from support import ROOT, command, finish, plain, start_ranks, write_jsonl
+from support import ROOT, finish, forked_command, plain, start_ranks, write_jsonl
 from support.rollouts import numbered_prompts
 from support.teachers import spans_in
 from support.training import invoke, kill_after_a_save, metrics, weights
@@ -204,8 +204,8 @@ def test_the_reward_rises_and_a_step_can_be_explained(tmp_path, pretrained):
     final = metrics(tmp_path / "out")[-1]
     assert (final["val_episodes"], final["val_failures"], final["val_source_reward"]) == (80, 0, {"prompts": last})
     assert 0 < final["val_pass@1"] <= final["val_pass@2"] == final["val_source_pass@2"]["prompts"]
-    assert command("explain", recipe, "--step", 7).stdout.count(", advantage ") == 24
-    assert "has no step 99" in command("explain", recipe, "--step", 99, check=False).stderr
+    assert forked_command("explain", recipe, "--step", 7).count(", advantage ") == 24
+    assert "has no step 99" in forked_command("explain", recipe, "--step", 99, code=1)
 
 
 @pytest.mark.parametrize(

@@ -300,7 +300,8 @@ def test_the_fine_tuning_example_gives_a_model_that_transformers_loads(tmp_path,
     invoke("train", recipe, *(word for one in sets for word in ("--set", one)))
     batch = Feed.from_recipe(recipe)[0]
     models = [AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32) for name in (SMOL, tmp_path / "model")]
-    before, after = (model(**batch.model_inputs(model)).loss.item() for model in models)
+    with torch.no_grad():
+        before, after = (model(**batch.model_inputs(model)).loss.item() for model in models)
     assert before == pytest.approx(losses(tmp_path)[0], abs=1e-3)
     assert after < before - 0.02
     assert (tmp_path / "adapter" / "adapter_config.json").exists() == lora

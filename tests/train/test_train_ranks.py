@@ -70,26 +70,12 @@ def test_killed_on_two_ranks_during_a_save_and_resumed_on_three_and_on_one(tmp_p
     finish(processes, -signal.SIGKILL)
     assert latest(output).name == "000002-step-6"
 
-    launch = (
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=3",
-        "--master-addr=127.0.0.1",
-        f"--master-port={free_port()}",
-    )
-    python(
-        *launch,
-        "-m",
-        "stepfeed",
-        "train",
-        recipe,
-        *options,
-        "--set",
-        f"train.parallel={second}",
-        "--stop-at",
-        17,
-        env=os.environ | NO_GPU,
-    )
+    resuming = recipe, *options, "--set", f"train.parallel={second}", "--stop-at", 17
+    if second == "fsdp":  # the real torchrun is slow to start, so once will do
+        torchrun = "-m", "torch.distributed.run", "--nproc-per-node=3", "--master-addr=127.0.0.1"
+        python(*torchrun, f"--master-port={free_port()}", "-m", "stepfeed", "train", *resuming, env=os.environ | NO_GPU)
+    else:
+        finish(train_on(3, *resuming))
     assert latest(output).name.endswith("step-17")
     invoke("train", recipe, *options)
 

@@ -58,8 +58,8 @@ class FileTransfer:
     def is_ready(self, handle: Mapping[str, Any]) -> bool:
         path = self._path(handle)
         is_locked = _is_locked(f"{path}.lock")
-        if is_locked:
-            return False
+        if is_locked or os.path.islink(path):  # `read` refuses a link
+            return not is_locked
         with suppress(OSError, Unreadable), open_tensors(path, follow_link=False):
             return True
         waited = time.monotonic() - self._waiting_since.setdefault(path, time.monotonic())

@@ -1,6 +1,7 @@
 """Chat templates, run as transformers runs them, but with a date that never changes."""
 
 import datetime
+import functools
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn, TypeAlias
@@ -51,17 +52,10 @@ class Template:
     """A compiled chat template, with the variables that every rendering gets."""
 
     def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
-        environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols])
-        environment.filters["tojson"] = _to_json
-        del environment.filters["random"], environment.globals["lipsum"]  # a batch is a pure function
-        try:
-            self._template = environment.from_string(source)
-        except jinja2.TemplateSyntaxError as error:
-            raise ConfigError(
-                f"Line {error.lineno} of the chat template is not valid Jinja ({brief(error.message, 200)}). Mend it."
-            ) from None
+        self._template = _compile(source)
         clock = {"strftime_now": _parse_date(variables.get("date", _DATE)).strftime}
-        self._variables = {**environment.globals, "raise_exception": _raise, "documents": None, **clock, **variables}
+        usual = {**self._template.globals, "raise_exception": _raise, "documents": None}
+        self._variables = {**usual, **clock, **variables}
         self.tools: Tools = self._variables.pop("tools", None)  # from `template_args`, for records without tools
 
     def render(self, messages: Sequence[Spelled], tools: Tools = None, prompt: bool = False) -> str:
@@ -77,6 +71,19 @@ class Template:
                 f"the chat template refuses the conversation: {brief(str(error), 300)}. "
                 "Mend the record, or use a chat_template that supports it."
             ) from None
+
+
+@functools.lru_cache(256)  # a large template takes a tenth of a second, and each source and feed needs it
+def _compile(source: str) -> jinja2.Template:
+    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols])
+    environment.filters["tojson"] = _to_json
+    del environment.filters["random"], environment.globals["lipsum"]  # a batch is a pure function
+    try:
+        return environment.from_string(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise ConfigError(
+            f"Line {error.lineno} of the chat template is not valid Jinja ({brief(error.message, 200)}). Mend it."
+        ) from None
 
 
 def _parse_date(value: object) -> datetime.datetime:
