@@ -20,7 +20,7 @@ teacher:
 
 train:
   objective: eagle3
-  eagle3: {draft_vocab_size: 4096, fc_norm: true, norm_before_fc: false}
+  eagle3: {draft_vocab_size: 4096, fc_norm: true, norm_before_fc: false, norm_before_residual: false}
   lr: 1e-3
   schedule: linear
   warmup_steps: 30

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from stepfeed.cli.arguments import AsJson, Overrides, Target
+from stepfeed.cli.arguments import AsJson, Overrides
 from stepfeed.cli.terminal import progress_bar, say
 from stepfeed.errors import ConfigError
 
@@ -15,7 +15,7 @@ _COUNTS = ("records", "answers", "tokens", "cut", "diverged", "failed", "bad_rec
 
 
 def regenerate(
-    target: Target,
+    target: Annotated[str, typer.Argument(help="A recipe, or a file, folder or glob of chats or prompts.")],
     model: Annotated[str | None, typer.Option(help="The teacher's Hub name or folder.")] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="The .jsonl file to write.")] = None,
     url: Annotated[list[str] | None, typer.Option(help="A vLLM or SGLang server. Default: this process.")] = None,

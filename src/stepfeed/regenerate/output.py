@@ -52,6 +52,8 @@ class Output:
                 self._log.truncate(0)
             self._records = files.enter_context(path.open("ab"))
             self._continue({"version": _LOG_VERSION, **settings})
+            if self.done >= total and not is_finished(path):  # a killed run had got further than this limit
+                self._write_entry(_Entry(self._records.tell(), {}, is_last=True))
             self.close = files.pop_all().close
 
     def add(self, record: Mapping[str, Any], counts: Mapping[str, int]) -> None:
@@ -66,12 +68,15 @@ class Output:
     def _add_entry(self, entry: _Entry) -> None:
         entry.is_last = self.done + 1 == self._total
         with self._writing():
-            self._log.write(msgspec.json.encode(entry) + b"\n")
-            self._log.flush()
+            self._write_entry(entry)
         self._count(entry)
 
+    def _write_entry(self, entry: _Entry) -> None:
+        self._log.write(msgspec.json.encode(entry) + b"\n")
+        self._log.flush()
+
     def _count(self, entry: _Entry) -> None:
-        self.done += 1
+        self.done += bool(entry.counts)
         self.counts.update(entry.counts)
         self.first_failure = self.first_failure or entry.failure
 

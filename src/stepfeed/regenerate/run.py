@@ -182,4 +182,5 @@ def _settings(run: Run, given: SimpleNamespace) -> dict[str, Any]:
         "sources": digest(run.first_state.prompts)[:16],
         "template": digest(generation.tokenizer.identity, generation.prompt_encoder.identity)[:16],
         **{name: getattr(given, name) for name in ("max_new_tokens", "seq_len", "temperature", "top_p", "top_k")},
+        **({"seed": given.seed} if given.temperature else {}),
     }
