@@ -56,7 +56,7 @@ def prepare(files, scratch, family):
 
 def stepfeed_steps(*recipe):
     """The real command, timed by its own metrics."""
-    _write_recipe(*recipe, export=False)
+    _write_recipe(*recipe, export=False, save_optimizer=False)  # the last checkpoint's copy is no part of a step
     _train()
     return _result([json.loads(line)["seconds"] for line in Path("out/metrics.jsonl").read_text().splitlines()])
 
