@@ -13,10 +13,10 @@ demo: .venv/.train
 	$(BIN)/stepfeed train examples/demo/recipe.yaml
 	$(BIN)/python examples/demo/summary.py runs/demo
 
-# The tests start many processes, which need cached bytecode. They also free large tensors, whose pages should be kept.
+# The tests start many processes, which need cached bytecode. Page faults take much of their time, so glibc is
+# told to use huge pages, and to keep 256 MiB of freed memory.
 test: export PYTHONDONTWRITEBYTECODE =
-test: export MALLOC_MMAP_THRESHOLD_ = 268435456
-test: export MALLOC_TRIM_THRESHOLD_ = 268435456
+test: export GLIBC_TUNABLES = glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=33554432:glibc.malloc.trim_threshold=268435456
 test: .venv/.dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 3 --dist worksteal $(ARGS)
 

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from support import CHATML, ROOT, texts
 
+gc.set_threshold(20_000)  # by default, it runs after every 700 new objects
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=30, suppress_health_check=list(HealthCheck)
 )

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from support import finish, start_ranks, texts, write_jsonl
-from support.drafters import recipe_in, tensors_in
+from support.drafters import in_speculators, recipe_in, tensors_in
 from support.models import Largest
 from support.teachers import STATES, spans_in
 from support.training import COMPILES, invoke, losses, metrics
@@ -17,19 +17,14 @@ DESCENT = {"lr": 1e8, "eps": 1e8, "clip_norm": 0}  # AdamW's first step then sub
 
 def their_loss_and_gradients(model_folder, batch, loss="ce", weights="dpace"):
     """speculators loads the export. Untrained positions follow each span, so that no block reaches the next."""
-    speculators = pytest.importorskip("speculators", reason="needs speculators, which `make test` installs")
+    model = in_speculators(model_folder)
     from speculators.losses import resolve_loss_config
 
-    config = speculators.SpeculatorModelConfig.from_pretrained(model_folder)
-    config.transformer_layer_config._attn_implementation = "eager"
-    model = speculators.SpeculatorModel.from_pretrained(model_folder, config=config).float()
     samples = []
     for number, (row, span) in enumerate(spans_in(batch)):
         sample = {key: batch[key][row][span] for key in ("input_ids", "position_ids", *STATES)}
         sample["loss_mask"] = batch.loss_mask[row][span]
-        sample = {
-            key: torch.cat([one, one.new_zeros(config.block_size, *one.shape[1:])]) for key, one in sample.items()
-        }
+        sample = {key: torch.cat([one, one.new_zeros(model.block_size, *one.shape[1:])]) for key, one in sample.items()}
         samples.append(sample | {"document_ids": torch.full_like(sample["input_ids"], number)})
     row = {key: torch.cat([sample[key] for sample in samples])[None] for key in samples[0]}
     options = {
@@ -41,7 +36,7 @@ def their_loss_and_gradients(model_folder, batch, loss="ce", weights="dpace"):
         _, total, sums = model(**row, **options)
     total.backward()
     figures = {"loss": total.item()}
-    for slot in range(1, config.block_size):
+    for slot in range(1, model.block_size):
         figures[f"slot_acc_{slot}"] = float(
             sums[f"position_{slot}_acc_sum"] / sums[f"position_{slot}_acc_total"].clamp(1)
         )

@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 from support import finish, forked_command, start_ranks, texts, write_jsonl
 from support.attention_kernel import emulated_kernel
-from support.drafters import recipe_in, tensors_in
+from support.drafters import in_speculators, recipe_in, tensors_in
 from support.models import Largest
 from support.stub_vllm import StubVllm
 from support.teachers import STATES, spans_in
@@ -29,12 +29,9 @@ def teacher(drafted_teacher):
 
 def their_figures(model_folder, batch, depths=3, decay=1.0):
     """speculators loads the export, and takes the step's spans in one row, as its collator lays them out."""
-    speculators = pytest.importorskip("speculators", reason="needs speculators, which `make test` installs")
+    model = in_speculators(model_folder)
     from speculators.losses import resolve_loss_config
 
-    config = speculators.SpeculatorModelConfig.from_pretrained(model_folder)
-    config.transformer_layer_config._attn_implementation = "eager"
-    model = speculators.SpeculatorModel.from_pretrained(model_folder, config=config).float()
     samples = []
     for number, (row, span) in enumerate(spans_in(batch)):
         sample = {key: batch[key][row][span][1:] for key in ("input_ids", "position_ids", STATES[1])}

@@ -174,11 +174,11 @@ def test_a_killed_run_continues_with_no_record_lost_or_doubled(bench, oracle):
     finally:
         process.kill(), process.communicate()
     recipe = bench.folder / "recipe.yaml"
-    recipe.write_text(yaml.safe_dump({"regenerate": {"output": str(bench.output)}, "train": {"lr": "fast"}}))
+    recipe.write_text(yaml.safe_dump({"regenerate": {"output": str(bench.output)}, "train": {"model": "none"}}))
     with pytest.raises(ConfigError, match="not all there"):
         invoke("train", recipe)
     assert bench.run(None, "--limit", 9)["records"] == 25
-    with pytest.raises(ConfigError, match="lr"):
+    with pytest.raises(ConfigError, match="data"):
         invoke("train", recipe)
     bench.server.fault, bench.server.requests = (lambda ids: None), []
     assert bench.run()["resumed"] == 25 and bench.output.read_bytes() == whole

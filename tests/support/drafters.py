@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import safetensors.torch
 import torch
 import yaml
@@ -43,6 +44,13 @@ def recipe_in(folder, teacher, data=None, served=None, **train):
 
 def tensors_in(folder, output="out"):
     return safetensors.torch.load_file(folder / output / "model" / "model.safetensors")
+
+
+def in_speculators(model_folder):
+    speculators = pytest.importorskip("speculators", reason="needs speculators, which `make test` installs")
+    config = speculators.SpeculatorModelConfig.from_pretrained(model_folder)
+    config.transformer_layer_config._attn_implementation = "eager"
+    return speculators.SpeculatorModel.from_pretrained(model_folder, config=config).float()
 
 
 def acceptance(recipe, capsys, *options):
