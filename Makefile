@@ -18,7 +18,7 @@ demo: .venv/.train
 test: export PYTHONDONTWRITEBYTECODE =
 test: export GLIBC_TUNABLES = glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=33554432:glibc.malloc.trim_threshold=268435456
 test: .venv/.dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 3 --dist worksteal $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 campaign: .venv/.dev
 	PYTHONPATH=tests $(BIN)/python -m campaign $(ARGS)

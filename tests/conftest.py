@@ -31,6 +31,11 @@ def pytest_addoption(parser):
     servers.addoption("--admin-key")
 
 
+def pytest_collection_modifyitems(items):
+    """Files of quick tests go last, so that no core is idle while another ends a slow test."""
+    items.sort(key=lambda item: item.path.parent.name in ("batch", "encode", "plan", "report", "sources"))
+
+
 def pytest_collection_finish():
     """The libraries' millions of objects stay, so the garbage collector need not walk them again and again."""
     gc.freeze()

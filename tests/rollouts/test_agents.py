@@ -391,7 +391,7 @@ def test_each_stock_template_joins_turns_as_it_renders_them_or_refuses(arena, by
         assert seen[0].tool_calls == [call["function"] for call in answer.get("tool_calls", ())]
         between = tokenizer.decode(episode.input_ids[len(seen[0].input_ids) : -len(tokens)])
         history = record | {"messages": record["messages"][:-1]}
-        wholes = {render(tokenizer, template, one, record.get("tools"), True) or "" for one in spellings(history)}
+        wholes = (render(tokenizer, template, one, record.get("tools"), True) or "" for one in spellings(history))
         # A template may write another ending into the history than the model does.
         endings = [said[-8:], *(marker for marker in ("<|end|>", "<|im_end|>", "<|eom|>") if marker not in said)]
         assert any(whole.endswith(ending + between) for whole in wholes for ending in endings), (said, between)

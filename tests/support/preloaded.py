@@ -4,7 +4,8 @@ import gc
 
 import peft  # noqa: F401
 import torch._dynamo  # noqa: F401
-import transformers.models.llama.modeling_llama  # noqa: F401
+import transformers.models.llama.modeling_llama
+import transformers.trainer  # noqa: F401
 
 import stepfeed.cli.main
 import stepfeed.rollouts
