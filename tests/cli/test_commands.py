@@ -8,7 +8,19 @@ import sys
 
 import psutil
 import pytest
-from support import chat, chunk_files, command, import_path, python, run, text_records, texts, wait_until, write_jsonl
+from support import (
+    chat,
+    chunk_files,
+    command,
+    import_path,
+    is_alive,
+    python,
+    run,
+    text_records,
+    texts,
+    wait_until,
+    write_jsonl,
+)
 
 from stepfeed import Feed
 
@@ -66,7 +78,7 @@ def test_prepare_goes_on_after_a_kill_and_its_chunks_are_those_made_on_the_fly(r
         workers = process.children(recursive=True)
     finally:
         process.kill(), process.wait()
-    wait_until(lambda: all(not worker.is_running() or worker.status() == "zombie" for worker in workers))
+    wait_until(lambda: not any(is_alive(worker.pid) for worker in workers))
     before, said = len(chunk_files(cache)), command("prepare", recipe).stdout
     assert f"Encoded {len(chunk_files(cache)) - before} of these" in said
     assert "Encoded 0 of these" in command("prepare", recipe).stdout

@@ -14,10 +14,9 @@ from pathlib import Path
 
 import numpy as np
 import openai
-import psutil
 import pytest
 from math_verify import parse, verify
-from support import wait_until
+from support import is_alive, wait_until
 from support.rollouts import groups_in, numbered_prompts
 
 from stepfeed import ConfigError, Source, StepfeedWarning
@@ -209,10 +208,6 @@ def stuck_prompts(folder):
 
 def stuck_processes(folder):
     return [[int(pid) for pid in path.stem.split()] for path in folder.glob("*.pids")]
-
-
-def is_alive(pid):
-    return psutil.pid_exists(pid) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
 
 
 def test_a_timeout_ends_a_reward_that_holds_the_lock_with_all_that_it_started(arena):

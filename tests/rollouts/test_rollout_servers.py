@@ -9,12 +9,11 @@ import subprocess
 import sys
 
 import peft
-import psutil
 import pytest
 import safetensors.torch
 import torch
 from aiohttp import web
-from support import import_path, wait_until
+from support import import_path, is_alive, wait_until
 from support.rollouts import assert_versions_true, groups_in, numbered_prompts
 from support.stub_policy import EOS, routed
 from support.stub_vllm import Served, captured
@@ -432,10 +431,6 @@ def fake_sglang(tmp_path):
 def launched_in(folder):
     logs = [log.read_text().partition("pids ")[2].split() for log in sorted(folder.glob("run/servers/*.log"))]
     return logs, lambda: [pid for log in logs for pid in map(int, log[:2]) if is_alive(pid)]
-
-
-def is_alive(pid):
-    return psutil.pid_exists(pid) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
 
 
 def test_launched_servers_get_their_devices_and_end_with_all_their_processes(arena, fake_sglang, monkeypatch):

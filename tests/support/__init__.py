@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 from stepfeed import Feed
 from support.forks import Forked
@@ -173,6 +174,14 @@ def finish(processes, code=0):
             process.kill()
     assert [process.returncode for process in processes] == [code] * len(processes), "\n".join(outputs)
     return outputs
+
+
+def is_alive(pid):
+    """One question to the system, because a process can end between two."""
+    try:
+        return psutil.Process(pid).status() not in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
+    except psutil.NoSuchProcess:
+        return False
 
 
 def wait_until(condition, seconds=300):

@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from support import chat, chunk_files, feed_of, run, texts, wait_until, write_jsonl
+from support import chat, chunk_files, feed_of, is_alive, run, texts, wait_until, write_jsonl
 
 from stepfeed import DataError, Source, StepfeedWarning
 from stepfeed.workers.threads import cores
@@ -58,13 +58,6 @@ def expected(feed, tmp_path):
 
 def workers_of(feed):
     return {pid for batch in feed for pid in batch.fields["pid"]} - {os.getpid()}
-
-
-def is_running(pid):
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def saved_as(kind, folder):
@@ -131,7 +124,7 @@ def test_a_script_without_a_guard_keeps_its_lambda_and_its_state_and_leaves_no_p
     done = subprocess.run([sys.executable, tmp_path / "script.py", path, tiny, end], capture_output=True, timeout=120)
     started, filtered, *workers = done.stdout.split()
     assert (started, filtered, len(workers), done.stderr) == (b"started", b"1", 2, b"")
-    wait_until(lambda: not any(is_running(int(pid)) for pid in workers), 10)
+    wait_until(lambda: not any(is_alive(int(pid)) for pid in workers), 10)
 
 
 def test_a_transforms_error_and_warning_reach_the_caller(feed, path, tiny):
@@ -198,7 +191,7 @@ def test_a_process_that_has_ended_for_lack_of_work_is_replaced(feed, monkeypatch
         batches, first = iter(own), set()
         while not first:
             first = workers_of([next(batches)])
-        wait_until(lambda: not any(map(is_running, first)), 20)
+        wait_until(lambda: not any(map(is_alive, first)), 20)
         assert workers_of(batches) - first
 
 
