@@ -38,9 +38,9 @@ data:
     - {path: chats.jsonl.gz, weight: 1}
   tokenizer: %s
   seq_len: 256
-  batch_size: 4
+  batch_size: 32
   val_fraction: 0.1
-  max_steps: 2000
+  max_steps: 250
 """
 pytestmark = pytest.mark.filterwarnings("ignore:The mixture has used all")
 

@@ -410,9 +410,9 @@ def test_a_thousand_requests_run_at_once(arena):
 
 FAKE_SERVER = """
 import os, subprocess, sys, time
-from support.stub_policy import StubPolicy
 flags = sys.argv[1:]
 assert "RANK" not in os.environ and "--crash" not in flags, "told to crash"
+from support.stub_policy import StubPolicy
 child = subprocess.Popen(["sh", "-c", "trap '' TERM; exec sleep 600"])
 print("pids", os.getpid(), child.pid, "on", os.environ["CUDA_VISIBLE_DEVICES"], *flags, flush=True)
 server = StubPolicy(flags[flags.index("--model-path") + 1], "sglang", port=int(flags[flags.index("--port") + 1]))

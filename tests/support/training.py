@@ -68,20 +68,24 @@ def weights(model):
     return (AutoModelForCausalLM.from_pretrained(model) if isinstance(model, Path) else model).state_dict()
 
 
+def naive_loss(model, feed, batch):
+    """Each span goes through the model alone."""
+    total, count = 0, 0
+    for span in feed.explain(batch.step):
+        ids, labels = (batch[key][span.row, span.start : span.start + span.length] for key in ("input_ids", "labels"))
+        total += torch.nn.functional.cross_entropy(model(ids[None]).logits[0, :-1], labels[1:], reduction="sum")
+        count += int((labels[1:] != -100).sum())
+    return total / count
+
+
 def naive_run(model, optimizer, feed, clip=None):
-    """Each span goes through the model alone. Gives each step's loss."""
+    """Gives each step's loss."""
     found = []
     for batch in feed:
-        total, count = 0, 0
-        for span in feed.explain(batch.step):
-            ids, labels = (
-                batch[key][span.row, span.start : span.start + span.length] for key in ("input_ids", "labels")
-            )
-            total += torch.nn.functional.cross_entropy(model(ids[None]).logits[0, :-1], labels[1:], reduction="sum")
-            count += int((labels[1:] != -100).sum())
-        (total / count).backward()
+        loss = naive_loss(model, feed, batch)
+        loss.backward()
         if clip:
             torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
         optimizer.step(), optimizer.zero_grad()
-        found.append(total.item() / count)
+        found.append(loss.item())
     return found

@@ -10,7 +10,18 @@ import pytest
 import safetensors.torch
 import torch
 from support import ROOT, SMOL, chat, command, finish, start_ranks, text_records, wait_until, write_jsonl
-from support.training import COMPILES, CONFIG, invoke, latest, losses, metrics, naive_run, recipe_in, weights
+from support.training import (
+    COMPILES,
+    CONFIG,
+    invoke,
+    latest,
+    losses,
+    metrics,
+    naive_loss,
+    naive_run,
+    recipe_in,
+    weights,
+)
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from stepfeed import ConfigError, DataError, Feed, StateMismatchError, StepfeedError, StepfeedWarning, StorageError
@@ -296,12 +307,13 @@ def test_export_brings_the_template_that_was_trained_with_and_the_processor(tmp_
 @pytest.mark.parametrize("lora", [False, True])
 def test_the_fine_tuning_example_gives_a_model_that_transformers_loads(tmp_path, lora):
     recipe = ROOT / "examples" / "finetune.yaml"
-    sets = f"train.output_dir={tmp_path}", f"train.lora={lora}", "data.max_steps=2", "train.save_optimizer=false"
+    sets = f"train.output_dir={tmp_path}", f"train.lora={lora}", "train.save_optimizer=false"
+    sets += "data.max_steps=2", "data.seq_len=128"
     invoke("train", recipe, *(word for one in sets for word in ("--set", one)))
-    batch = Feed.from_recipe(recipe)[0]
+    feed = Feed.from_recipe(recipe, seq_len=128)
     models = [AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32) for name in (SMOL, tmp_path / "model")]
     with torch.no_grad():
-        before, after = (model(**batch.model_inputs(model)).loss.item() for model in models)
+        before, after = (naive_loss(model, feed, feed[0]).item() for model in models)
     assert before == pytest.approx(losses(tmp_path)[0], abs=1e-3)
     assert after < before - 0.02
     assert (tmp_path / "adapter" / "adapter_config.json").exists() == lora

@@ -48,8 +48,8 @@ def hooked(tmp_path, monkeypatch):
     return "--set", "data.sources={path: data.jsonl, transform: 'hooks:keep', version: 1}"
 
 
-@pytest.mark.parametrize(("first", "second"), [("ddp", "fsdp"), ("fsdp", "ddp")])
-def test_killed_on_two_ranks_during_a_save_and_resumed_on_three_and_on_one(tmp_path, tiny, hooked, first, second):
+@pytest.mark.parametrize(("ranks", "first", "second"), [(3, "ddp", "fsdp"), (2, "fsdp", "ddp")])
+def test_killed_during_a_save_and_resumed_on_other_ranks_and_on_one(tmp_path, tiny, hooked, ranks, first, second):
     recipe = recipe_in(
         tmp_path, tiny, save_every=3, micro_batch_size=2, schedule="cosine", weight_decay=0.1, val_every=4
     )
@@ -58,7 +58,7 @@ def test_killed_on_two_ranks_during_a_save_and_resumed_on_three_and_on_one(tmp_p
     output = tmp_path / "runs" / "recipe"
 
     processes = train_on(
-        2, recipe, *options, "--set", f"train.parallel={first}", environment=lambda rank: {"STALL_RANK": "1"}
+        ranks, recipe, *options, "--set", f"train.parallel={first}", environment=lambda rank: {"STALL_RANK": "1"}
     )
     try:
         wait_until(
@@ -72,7 +72,7 @@ def test_killed_on_two_ranks_during_a_save_and_resumed_on_three_and_on_one(tmp_p
 
     resuming = recipe, *options, "--set", f"train.parallel={second}", "--stop-at", 17
     if second == "fsdp":  # the real torchrun is slow to start, so once will do
-        torchrun = "-m", "torch.distributed.run", "--nproc-per-node=3", "--master-addr=127.0.0.1"
+        torchrun = "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"
         python(*torchrun, f"--master-port={free_port()}", "-m", "stepfeed", "train", *resuming, env=os.environ | NO_GPU)
     else:
         finish(train_on(3, *resuming))
