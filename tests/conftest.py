@@ -33,7 +33,8 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(items):
     """Files of quick tests go last, so that no core is idle while another ends a slow test."""
-    items.sort(key=lambda item: item.path.parent.name in ("batch", "encode", "plan", "report", "sources"))
+    places = {"report": 1, "plan": 1, "sources": 2, "encode": 3, "batch": 3}
+    items.sort(key=lambda item: places.get(item.path.parent.name, 0))
 
 
 def pytest_collection_finish():
@@ -52,7 +53,9 @@ def pytest_runtest_makereport(item, call):
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path_factory, monkeypatch):
-    folder = Path(tempfile.mkdtemp(prefix="cache", dir=tmp_path_factory.getbasetemp()))  # mktemp lists all others
+    caches = tmp_path_factory.getbasetemp() / "caches"  # apart, because each `tmp_path` lists its neighbours
+    caches.mkdir(exist_ok=True)
+    folder = Path(tempfile.mkdtemp(dir=caches))
     monkeypatch.setenv("STEPFEED_CACHE", str(folder))
     for name in ("RANK", "WORLD_SIZE"):
         monkeypatch.delenv(name, raising=False)
