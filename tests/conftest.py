@@ -23,7 +23,7 @@ def pytest_addoption(parser):
     servers.addoption("--teacher", metavar="URL", help="a vLLM that extracts the layers [2, 15, 27, 30]")
     servers.addoption("--folder", help="its shared_storage_path")
     servers.addoption("--mooncake", metavar="HOST:PORT", help="or its Mooncake master")
-    servers.addoption("--tolerance", type=float, default=1e-3, help="of its states; raise it unless it runs in float32")
+    servers.addoption("--tolerance", type=float, default=1e-3, help="raise it unless the server runs in float32")
     servers.addoption("--drafter", metavar="URL", help="a vLLM that serves a drafter of examples/drafter")
     servers.addoption("--policy", metavar="URL", help="a vLLM or SGLang that takes new weights")
     servers.addoption("--transport", default="disk", help="for them: disk, lora or broadcast")

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import SMOL, chat, texts
+from support import SMOL, chat, texts, write_jsonl
+from support.commands import output
 from support.teachers import STATES, spans_in
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from stepfeed import Feed
 from stepfeed.rollouts import Rollouts
@@ -93,6 +94,52 @@ def test_vllm_accepts_the_drafts_of_the_example(request):
     accepted, drafts = (counters() - before).tolist()
     print(f"acceptance length {1 + accepted / drafts:.3f}, over {drafts:.0f} drafts")
     assert 1 + accepted / drafts > 2
+
+
+def test_regenerated_answers_are_the_greedy_answers_of_transformers(request, tmp_path):
+    """The server must run in float32, and still have its first weights."""
+    url, answers = given(request, "--policy"), tmp_path / "answers.jsonl"
+    records = [chat(f"What is {n} + {n}? Be brief.", "old", "Is that even?", "old") for n in range(4)]
+    source = write_jsonl(tmp_path / "chats.jsonl", records)
+    output("regenerate", source, "--model", SMOL, "--url", url, "--output", answers, "--max-new-tokens", 40)
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(SMOL, dtype="float32"), AutoTokenizer.from_pretrained(SMOL)
+    chats = [json.loads(line)["messages"] for line in answers.read_text().splitlines()]
+    assert len(chats) == 4 and max(map(len, chats)) == 4
+    for messages in chats:
+        for place in range(1, len(messages), 2):
+            prompt = tokenizer.apply_chat_template(messages[:place], add_generation_prompt=True, return_tensors="pt")
+            tokens = model.generate(**prompt, max_new_tokens=40, do_sample=False)[0, prompt["input_ids"].shape[1] :]
+            assert messages[place]["content"] == tokenizer.decode(tokens, skip_special_tokens=True)
+
+
+def test_an_agents_calls_become_one_sequence_with_the_policys_logprobs(request, tmp_path):
+    import openai
+
+    url, policy = given(request, "--policy"), AutoModelForCausalLM.from_pretrained(SMOL, dtype="float32")
+
+    async def play(record, client):
+        messages = []
+        async with openai.AsyncOpenAI(base_url=client.base_url, api_key=client.api_key) as api:
+            for question in (record["question"], "Go on."):
+                messages.append({"role": "user", "content": question})
+                reply = await api.chat.completions.create(model="any", messages=messages)
+                messages.append({"role": "assistant", "content": reply.choices[0].message.content})
+        return len(messages[-1]["content"])
+
+    prompts = [{"question": f"What is {n} + {n}?"} for n in range(2)]
+    options = {"group_size": 2, "groups_per_step": 2, "max_new_tokens": 12, "seq_len": 128, "run_dir": tmp_path}
+    options |= {"transport": "disk", "admin_key": request.config.getoption("--admin-key")}
+    with Rollouts(prompts, model=SMOL, play=play, urls=url, **options) as rollouts:
+        rollouts.publish(policy)
+        batch = next(rollouts)
+    errors = []
+    for row, span in spans_in(batch):
+        ids, made, recorded = (batch[key][row][span] for key in ("input_ids", "versions", "logprobs"))
+        logprobs = policy(ids[None]).logits[0, :-1].detach().log_softmax(-1)
+        errors.append((logprobs[range(len(ids) - 1), ids[1:]] - recorded[1:]).abs()[made[1:] >= 0])
+        assert (made >= 0).diff().sum() >= 3, "the span does not hold two answers"
+    print(f"the agent's logprobs are off by at most {torch.cat(errors).max():.1e}")
+    assert len(errors) == 4 and torch.cat(errors).max() < request.config.getoption("--tolerance")
 
 
 def test_each_logprob_of_a_server_is_that_of_its_tokens_own_version(request, tmp_path):
