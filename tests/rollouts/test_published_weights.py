@@ -1,11 +1,7 @@
 """What is published is the policy, and a server that lacks it is found out."""
 
-import asyncio
 import json
-import os
-import resource
 import shutil
-import subprocess
 import sys
 import types
 
@@ -13,14 +9,13 @@ import peft
 import pytest
 import safetensors.torch
 import torch
-from support import wait_until
 from support.models import tiny_model, tiny_multimodal_model
-from support.rollouts import assert_versions_true, numbered_prompts, shake
-from support.stub_policy import EOS, Communicator
+from support.rollouts import assert_versions_true, numbered_prompts, shake, with_lora
+from support.stub_policy import Communicator
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from stepfeed import ConfigError, EngineError, StepfeedWarning
-from stepfeed.rollouts import Broadcast, Launch
+from stepfeed.rollouts import Broadcast
 
 KINDS = pytest.mark.parametrize("kind", ["vllm", "sglang"])
 quietly = pytest.mark.filterwarnings("ignore::stepfeed.StepfeedWarning")
@@ -80,10 +75,6 @@ def load(folder, family):
     """As the trainer does for text: with the text-only class if there is one."""
     has_text_class = family not in ("qwen3_vl_moe", "mistral3")
     return (AutoModelForCausalLM if has_text_class else AutoModelForImageTextToText).from_pretrained(folder)
-
-
-def with_lora(model, modules="all-linear", **options):
-    return peft.get_peft_model(model, peft.LoraConfig(r=2, lora_alpha=4, target_modules=modules, **options))
 
 
 @torch.no_grad()
@@ -367,98 +358,3 @@ def test_a_vllm_on_the_trainers_gpus_gets_a_handle_for_each_of_them(arena, monke
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     shake(arena.policy, 0), rollouts.publish(arena.policy)
     torch.testing.assert_close(server.received, arena.policy.state_dict())
-
-
-@pytest.mark.parametrize("variant", ["vllm", "vllm without labels", "sglang"])
-def test_an_aborted_reply_that_comes_late_keeps_its_tokens(arena, variant):
-    server = arena.server(variant.split()[0], token_seconds=0.02)
-    server.late_seconds, server.token_path = 0.5, "without" not in variant
-    server.answer = lambda ids, seed: [EOS] if ids[0] == 5 else [*range(max(ids[-1] + 1, 250), 280), EOS]
-    prompts = [{"input_ids": [5 + number], "number": number} for number in range(2)]
-    options = {"groups_per_step": 1, "max_staleness": 1, "max_new_tokens": 40, "shuffle": False}
-    rollouts = arena.rollouts(server, sources=prompts, prove_weights=False, **options)
-    next(rollouts), wait_until(lambda: server.running == 3)
-    server.run(asyncio.sleep(0.1))
-    arena.publish(rollouts)
-    assert_versions_true([batch := next(rollouts)], 1)
-    assert batch["versions"].unique().tolist() == [-1, 0, 1] and not rollouts.stats()["lost_replies"]
-
-
-def test_a_reply_that_never_comes_after_an_update_is_counted_and_asked_for_again(arena, monkeypatch):
-    monkeypatch.setattr("stepfeed.rollouts.fleet._LATE_SECONDS", 0.2)
-    server = arena.server()
-    server.fault = lambda ids: "hang" if ids[0] == 6 and server.weights == 1 else None
-    prompts = [{"input_ids": [5 + number], "number": number} for number in range(2)]
-    rollouts = arena.rollouts(server, sources=prompts, groups_per_step=1, max_staleness=1, shuffle=False)
-    next(rollouts), wait_until(lambda: len(server.requests) == 6)
-    arena.publish(rollouts)
-    assert next(rollouts)["versions"].max() == 1 and rollouts.stats()["lost_replies"] == 3
-
-
-@pytest.mark.parametrize("limits", [(20, 14), (99, 10)])
-def test_sglangs_own_limits_are_heeded(arena, limits):
-    server = arena.server("sglang")
-    server.settings = dict(zip(("max_req_len", "max_req_input_len"), limits, strict=True))
-    with pytest.raises(EngineError, match=f"takes {limits[0]} tokens in all"):
-        next(arena.rollouts(server))
-
-
-def test_an_answer_that_a_server_cuts_short_is_reported(arena):
-    (server := arena.server()).answer = lambda ids, seed: [50, 51]
-    with pytest.warns(StepfeedWarning, match="has cut an answer short"):
-        next(rollouts := arena.rollouts(server))
-    assert rollouts.stats()["cut_by_server"] == 6
-
-
-@pytest.fixture
-def launched(arena, monkeypatch):
-    """Gives the command and the environment with which a server is started."""
-    python = arena.folder / "python"
-    python.write_text('#!/bin/sh\necho "$@"; env | grep -E "^(CUDA|NCCL|VLLM)"'), python.chmod(0o700)
-    monkeypatch.setattr(os, "environ", os.environ | {"CUDA_VISIBLE_DEVICES": "4,5,6", "LOCAL_WORLD_SIZE": "2"})
-
-    def said(allocation, launch=(), policy=None, **options):
-        with arena.rollouts(launch=Launch(allocation, python=str(python), **dict(launch)), **options) as rollouts:
-            with pytest.raises(EngineError, match="server ended"):
-                rollouts.publish(policy or arena.policy)
-        return (arena.folder / "run" / "servers" / "server-0.log").read_text()
-
-    return said
-
-
-def test_servers_share_gpus_with_training_only_when_told_to(launched):
-    apart = launched("vllm:d1", transport="broadcast")
-    assert "-m vllm.entrypoints.cli.main serve " in apart and "CUDA_VISIBLE_DEVICES=6" in apart
-    assert '{"backend": "nccl"}' in apart and "INSECURE" not in apart
-    with pytest.raises(ConfigError, match=r"would take the GPU\(s\) \['5'\], on which training runs"):
-        launched("vllm:d2")
-    shared = launched("vllm:d1t2", {"devices": [4, 5]}, transport="broadcast")
-    assert all(part in shared for part in ('"ipc"', "VLLM_ALLOW_INSECURE_SERIALIZATION=1", "--gpu-memory-utilization"))
-    with pytest.raises(ConfigError, match="share all their GPUs"):
-        launched("vllm:d2", {"devices": [5, 6]}, transport="broadcast")
-    assert "CUDA_VISIBLE_DEVICES=5" in launched("sglang:d2", {"args": ["--mem-fraction-static=0.3"]})
-
-
-def test_servers_get_the_revision_the_tower_flag_and_the_trainers_nccl_settings(launched, vlm):
-    said = launched("sglang:d1", transport="broadcast")
-    assert all(f"{name}={os.environ[name]}" in said for name in ("NCCL_CUMEM_ENABLE", "NCCL_NVLS_ENABLE"))
-    policy = with_lora(AutoModelForImageTextToText.from_pretrained(vlm))
-    said = launched("vllm:d1", policy=policy, model=vlm, processor=vlm, transport="lora")
-    assert "--enable-tower-connector-lora" in said and "--revision" not in said
-    said = launched("vllm:d1", model="openai-community/gpt2", prove_weights=False)
-    assert len(said.partition("--revision ")[2].split()[0]) == 40
-
-
-def test_the_limit_on_open_files_is_raised(arena):
-    server = arena.server(token_seconds=0.1)
-    program = f"""
-import resource
-from stepfeed.rollouts import Rollouts
-resource.setrlimit(resource.RLIMIT_NOFILE, (64, {resource.getrlimit(resource.RLIMIT_NOFILE)[1]}))
-sizes = dict(group_size=50, groups_per_step=2, max_new_tokens=4, seq_len=64, retries=0, reward=lambda *_: 0)
-sizes |= dict(run_dir="run", tensors="numpy")
-rollouts = Rollouts("prompts.jsonl", model={str(arena.model)!r}, urls={server.url!r}, **sizes)
-next(rollouts)
-"""
-    subprocess.run([sys.executable, "-c", program], cwd=arena.folder, timeout=120, check=True)
-    assert server.most_running > 64

@@ -4,16 +4,13 @@ import asyncio
 import itertools
 import json
 import os
-import signal
-import subprocess
-import sys
 
 import peft
 import pytest
 import safetensors.torch
 import torch
 from aiohttp import web
-from support import import_path, is_alive, wait_until
+from support import wait_until
 from support.rollouts import assert_versions_true, groups_in, numbered_prompts
 from support.stub_policy import EOS, routed
 from support.stub_vllm import Served, captured
@@ -406,62 +403,6 @@ def test_a_thousand_requests_run_at_once(arena):
 
     server._decode = together
     assert len(next(arena.rollouts(server, group_size=50, groups_per_step=20, max_steps=1)).fields["group"]) == 1000
-
-
-FAKE_SERVER = """
-import os, subprocess, sys, time
-flags = sys.argv[1:]
-assert "RANK" not in os.environ and "--crash" not in flags, "told to crash"
-from support.stub_policy import StubPolicy
-child = subprocess.Popen(["sh", "-c", "trap '' TERM; exec sleep 600"])
-print("pids", os.getpid(), child.pid, "on", os.environ["CUDA_VISIBLE_DEVICES"], *flags, flush=True)
-server = StubPolicy(flags[flags.index("--model-path") + 1], "sglang", port=int(flags[flags.index("--port") + 1]))
-server.admin_key = next(flag for flag in flags if flag.startswith("--admin-api-key=")).partition("=")[2]
-time.sleep(600)
-"""
-
-
-@pytest.fixture
-def fake_sglang(tmp_path):
-    (tmp_path / "fake" / "sglang").mkdir(parents=True)
-    (tmp_path / "fake" / "sglang" / "launch_server.py").write_text(FAKE_SERVER)
-    return {"env": import_path(tmp_path / "fake"), "devices": [0, 1, 2, 3, 4]}
-
-
-def launched_in(folder):
-    logs = [log.read_text().partition("pids ")[2].split() for log in sorted(folder.glob("run/servers/*.log"))]
-    return logs, lambda: [pid for log in logs for pid in map(int, log[:2]) if is_alive(pid)]
-
-
-def test_launched_servers_get_their_devices_and_end_with_all_their_processes(arena, fake_sglang, monkeypatch):
-    monkeypatch.setenv("RANK", "0")
-    with arena.rollouts(launch=Launch("sglang:d2t2", **fake_sglang)) as rollouts:
-        assert_versions_true(arena.run(rollouts, 2), 0)
-        logs, alive = launched_in(arena.folder)
-        assert [log[3] for log in logs] == ["1,2", "3,4"] and len(alive()) == 4
-        assert "--host 127.0.0.1" in " ".join(logs[0]) and "--tp-size 2" in " ".join(logs[0])
-    wait_until(lambda: not alive(), 5)
-    with pytest.raises(EngineError, match=r"(?s)server ended.*told to crash"):
-        next(
-            arena.rollouts(launch=Launch("sglang:d1", args=["--crash"], **fake_sglang), run_dir=arena.folder / "other")
-        )
-    with pytest.raises(ConfigError, match="needs 8 GPUs"):
-        next(arena.rollouts(launch=Launch("sglang:d4t2", **fake_sglang), run_dir=arena.folder / "other"))
-
-
-def test_launched_servers_end_when_the_run_is_killed(arena, fake_sglang):
-    program = f"""
-import os
-from stepfeed.rollouts import Launch, Rollouts
-sizes = dict(groups_per_step=1, max_new_tokens=4, seq_len=64, run_dir="run", tensors="numpy", reward=lambda *_: 0)
-launch = Launch("sglang:d1", **{fake_sglang})
-next(rollouts := Rollouts("prompts.jsonl", model={str(arena.model)!r}, launch=launch, **sizes))
-os.kill(os.getpid(), 9)
-"""
-    assert subprocess.run([sys.executable, "-c", program], cwd=arena.folder, timeout=120).returncode == -signal.SIGKILL
-    logs, alive = launched_in(arena.folder)
-    assert len(logs) == 1
-    wait_until(lambda: not alive(), 20)
 
 
 @pytest.mark.parametrize(

@@ -77,3 +77,9 @@ def assert_versions_true(batches, staleness):
 
 def groups_in(batches):
     return sorted(group for batch in batches for group in set(batch.fields["group"]))
+
+
+def with_lora(model, modules="all-linear", **options):
+    import peft
+
+    return peft.get_peft_model(model, peft.LoraConfig(r=2, lora_alpha=4, target_modules=modules, **options))
