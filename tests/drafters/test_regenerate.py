@@ -209,6 +209,19 @@ def test_a_limit_can_be_raised_and_other_settings_or_sources_are_refused(bench):
     assert len(lines_of(bench.output)) == 6
 
 
+@pytest.mark.parametrize(
+    ("used", "asked", "is_short"), [(2, None, True), (2, 3, True), (2, 2, False), (3, 2, False), (6, 9, False)]
+)
+def test_training_warns_of_fewer_answers_than_the_recipe_asks_for(bench, recwarn, used, asked, is_short):
+    bench.run([chat(f"n{number}?") for number in range(6)], "--limit", used)
+    recipe = bench.folder / "recipe.yaml"
+    section = {"output": str(bench.output), "limit": asked}
+    recipe.write_text(yaml.safe_dump({"regenerate": section, "train": {"model": "none"}}))
+    with pytest.raises(ConfigError, match="data"):
+        invoke("train", recipe)
+    assert any(f"Only the first {used} records" in str(warning.message) for warning in recwarn) == is_short
+
+
 def test_a_dead_server_or_a_wrong_source_stops_the_run_and_fails_no_record(bench):
     with pytest.raises(DataError, match=r"in.jsonl:2.*has no question"):
         bench.run([{"text": "a"}, {"text": "b"}])

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from stepfeed.checks import check_int
 from stepfeed.cli.arguments import AsJson, Overrides, RecipePath
 from stepfeed.cli.terminal import say
-from stepfeed.errors import optional
+from stepfeed.errors import optional, warn
 
 if TYPE_CHECKING:
     from stepfeed.config.recipe import Recipe
@@ -31,11 +32,7 @@ def train(
     torchrun --nproc-per-node 4 -m stepfeed train recipe.yaml
     """
     checked_recipe = _load_for_training(recipe, overrides)
-    if output := checked_recipe.section("regenerate", None).get("output"):
-        from stepfeed.regenerate.output import is_finished
-
-        if not is_finished(Path(checked_recipe.resolve(str(output)))):
-            raise checked_recipe.error("the teacher's answers are not all there yet. Run `stepfeed regenerate` first.")
+    _check_regenerated(checked_recipe)
     from stepfeed.train import run
 
     outcome = run.train(checked_recipe, amend=amend, resume_from=resume_from, stop_at=stop_at)
@@ -88,6 +85,24 @@ def acceptance(
 def _describe_acceptance(figures: dict[str, Any]) -> str:
     shares = ", ".join(f"{share:.0%}" for share in figures["accepted_per_depth"])
     return f"{figures['acceptance_length']:.2f}, over {figures['drafts']:,} drafts. Accepted at each position: {shares}"
+
+
+def _check_regenerated(recipe: "Recipe") -> None:
+    """Refuse answers that are still being written, and warn of fewer answers than the recipe asks for."""
+    section = recipe.section("regenerate", None)
+    if not section.get("output"):
+        return
+    from stepfeed.regenerate.output import last_entry
+
+    entry = last_entry(Path(recipe.resolve(str(section["output"]))))
+    if not entry.is_last:
+        raise recipe.error("the teacher's answers are not all there yet. Run `stepfeed regenerate` first.")
+    wanted = section.get("limit")
+    if entry.limit and (wanted is None or entry.limit < check_int("regenerate.limit", wanted, 1)):
+        warn(
+            f"Only the first {entry.limit:,} records were regenerated, and the recipe asks for more. "
+            "Run `stepfeed regenerate` again for the rest, or lower regenerate.limit."
+        )
 
 
 def _load_for_training(path: Path, overrides: list[str] | None) -> "Recipe":

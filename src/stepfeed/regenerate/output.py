@@ -21,21 +21,23 @@ _LOG_VERSION = 1
 _LONGEST_ENTRY = 1 << 16
 
 
-class _Entry(msgspec.Struct, omit_defaults=True):
+class Entry(msgspec.Struct, omit_defaults=True):
     """A line of the log."""
 
     end: int  # the size of the output after this record
     counts: dict[str, int]
     is_last: bool = False  # whether a run has finished with this record
+    limit: int | None = None  # in a last entry, the records done, if the sources have more
     failure: str | None = None  # the record's file and line, and the reason
 
 
 class Output:
-    """The two open files. `done` counts the source's records that they cover."""
+    """The two open files. `done` counts the source's records that they cover. The run ends when it is `total`."""
 
-    def __init__(self, path: Path, settings: Mapping[str, Any], total: int) -> None:
+    def __init__(self, path: Path, settings: Mapping[str, Any], available: int, limit: int | None) -> None:
         self.log_path = _log_of(path)
-        self._total = total
+        self.total = available if limit is None else min(limit, available)
+        self._available = available
         self.done = 0
         self.counts = Counter[str]()
         self.first_failure: str | None = None
@@ -52,30 +54,32 @@ class Output:
                 self._log.truncate(0)
             self._records = files.enter_context(path.open("ab"))
             self._continue({"version": _LOG_VERSION, **settings})
-            if self.done >= total and not is_finished(path):  # a killed run had got further than this limit
-                self._write_entry(_Entry(self._records.tell(), {}, is_last=True))
+            if self.done >= self.total and not last_entry(path).is_last:  # a killed run had got beyond this limit
+                self._write_entry(Entry(self._records.tell(), {}), self.done)
             self.close = files.pop_all().close
 
     def add(self, record: Mapping[str, Any], counts: Mapping[str, int]) -> None:
         with self._writing():
             self._records.write(msgspec.json.encode(record) + b"\n")
             self._records.flush()
-        self._add_entry(_Entry(self._records.tell(), {"records": 1, **counts}))
+        self._add_entry(Entry(self._records.tell(), {"records": 1, **counts}))
 
     def add_failure(self, failure: str) -> None:
-        self._add_entry(_Entry(self._records.tell(), {"failed": 1}, failure=failure))
+        self._add_entry(Entry(self._records.tell(), {"failed": 1}, failure=failure))
 
-    def _add_entry(self, entry: _Entry) -> None:
-        entry.is_last = self.done + 1 == self._total
+    def _add_entry(self, entry: Entry) -> None:
         with self._writing():
-            self._write_entry(entry)
+            self._write_entry(entry, self.done + 1)
         self._count(entry)
 
-    def _write_entry(self, entry: _Entry) -> None:
+    def _write_entry(self, entry: Entry, done: int) -> None:
+        entry.is_last = done >= self.total
+        if entry.is_last and done < self._available:
+            entry.limit = done
         self._log.write(msgspec.json.encode(entry) + b"\n")
         self._log.flush()
 
-    def _count(self, entry: _Entry) -> None:
+    def _count(self, entry: Entry) -> None:
         self.done += bool(entry.counts)
         self.counts.update(entry.counts)
         self.first_failure = self.first_failure or entry.failure
@@ -103,7 +107,7 @@ class Output:
         end = 0
         for line in self._log:
             try:
-                entry = msgspec.json.decode(line, type=_Entry)
+                entry = msgspec.json.decode(line, type=Entry)
             except ValueError:
                 break
             if not line.endswith(b"\n") or entry.end > size:
@@ -133,16 +137,19 @@ class Output:
             raise StorageError(f"Cannot write {self._name} ({error.strerror}). Mend that, and run again.") from None
 
 
-def is_finished(path: Path) -> bool:
-    """Return whether the output is complete. One that was copied without its log counts as complete."""
+def last_entry(path: Path) -> Entry:
+    """Return how far the output has got. One that was copied without its log counts as complete."""
+    unfinished = Entry(0, {})
+    if not path.exists():
+        return unfinished
     try:
         with _log_of(path).open("rb") as log:
             log.seek(max(log.seek(0, 2) - _LONGEST_ENTRY, 0))
-            return path.exists() and msgspec.json.decode(log.readlines()[-1], type=_Entry).is_last
+            return msgspec.json.decode(log.readlines()[-1], type=Entry)
     except FileNotFoundError:
-        return path.exists()
+        return Entry(0, {}, is_last=True)
     except (OSError, ValueError, IndexError):
-        return False
+        return unfinished
 
 
 def _log_of(path: Path) -> Path:

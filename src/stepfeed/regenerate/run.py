@@ -67,16 +67,16 @@ def regenerate(recipe: Recipe, progress: Callable[[float], None]) -> Summary:
         if not section.get(key):
             raise recipe.error(f"regenerate.{key} is missing. Add it.")
     path = Path(recipe.resolve(str(section.pop("output"))))
-    limit = section.pop("limit", None)
+    if (limit := section.pop("limit", None)) is not None:
+        limit = check_int("regenerate.limit", limit, 1)
     given = _arguments(recipe, section, path)
     run = Run.of(given)
     with ExitStack() as stack:
         prompts = stack.enter_context(closing(run.setup.prompts))
-        total = prompts.count() if limit is None else min(check_int("regenerate.limit", limit, 1), prompts.count())
-        output = stack.enter_context(closing(Output(path, _settings(run, given), total)))
+        output = stack.enter_context(closing(Output(path, _settings(run, given), prompts.count(), limit)))
         resumed = output.done
-        if resumed < total:
-            _Job(run, path, stack).fill(output, total, given.concurrency, progress)
+        if resumed < output.total:
+            _Job(run, path, stack).fill(output, given.concurrency, progress)
         counts = output.counts + Counter(bad_records=len(prompts.bad_records()))
         return Summary(counts, resumed, path, output.log_path, output.first_failure)
 
@@ -97,14 +97,14 @@ class _Job:
         for connector in engines.start(logs, run.setup.generation, Updates(0, False, False), servers):
             self._background.submit(self._fleet.add(connector)).result()
 
-    def fill(self, output: Output, total: int, concurrency: int, progress: Callable[[float], None]) -> None:
+    def fill(self, output: Output, concurrency: int, progress: Callable[[float], None]) -> None:
         allow_open_files(concurrency)
         unwritten = deque[Future[_Rewritten]]()
         running: set[Future[_Rewritten]] = set()
         failed = list[_Rewritten]()  # in a row; they are logged only once it is clear that the setup is not at fault
         number = output.done
-        while number < total or unwritten:
-            while number < total and len(running) < concurrency and len(unwritten) < _MOST_WAITING * concurrency:
+        while number < output.total or unwritten:
+            while number < output.total and len(running) < concurrency and len(unwritten) < _MOST_WAITING * concurrency:
                 prompt = self._run.setup.prompts.at(number)
                 assert prompt is not None
                 unwritten.append(self._background.submit(self._rewrite(number, prompt)))
@@ -114,7 +114,7 @@ class _Job:
             while unwritten and unwritten[0].done():
                 _write(unwritten.popleft().result(), failed, output)
             self._notices.warn_pending()
-            progress((number - len(running)) / total)
+            progress((number - len(running)) / output.total)
         if failed and not output.counts["records"]:
             raise _too_many(failed)
         _log_failures(failed, output)
