@@ -4,7 +4,7 @@ data:
   tokenizer: HuggingFaceTB/SmolLM2-135M-Instruct
   seq_len: 640
   batch_size: 2
-  epochs: 4
+  epochs: 8
 
 teacher:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
