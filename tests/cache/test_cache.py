@@ -52,7 +52,8 @@ def test_a_damaged_chunk_is_rebuilt(path, cache, damage):
     expected, (file, other, *_) = run(feed_of(path)), chunk_files(cache)
     whole = file.read_bytes()
     data = bytearray({"cut": whole[:-9], "empty": b"", "another chunk": other.read_bytes()}.get(damage, whole))
-    if (at := {"first byte": 0, "middle byte": len(data) // 2, "last token": -8}.get(damage)) is not None:
+    middle = len(data) // 16 * 8  # a multiple of 8 is never in the padding between arrays, which nothing reads
+    if (at := {"first byte": 0, "middle byte": middle, "last token": -8}.get(damage)) is not None:
         data[at] ^= 1
     file.write_bytes(data)
     with pytest.warns(StepfeedWarning, match="damaged"):

@@ -57,7 +57,8 @@ def test_the_embedded_engine_runs_each_row_once_and_its_states_depend_on_no_rank
     whole = first_step(cache=tmp_path)
     with model.model.norm.register_forward_hook(lambda module, given, output: passes.append(output.shape[1])):
         halves = [first_step(rank=rank, world_size=2) for rank in range(2)]
-    assert passes == whole.token_mask.sum(1).tolist() and len(whole.places()) > 2 * len(passes)
+    assert sorted(passes) == sorted(whole.token_mask.sum(1).tolist())  # rows run in any order
+    assert len(whole.places()) > 2 * len(passes)
     assert rows_of(halves) == rows_of([whole])
     for path in sorted(tmp_path.rglob("*.safetensors"))[::2]:
         path.unlink()
