@@ -65,6 +65,7 @@ def test_smolvlms_losses_in_a_packed_row_equal_those_of_the_records_alone(shared
         TransformersProcessor(SMOLVLM, do_image_splitting=False),
     )
     records, model = read(path), AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype="float32")
+    del model.model.vision_model.encoder.layers[2:]  # they see one image at a time, and take most of the test's time
 
     def alone(line):
         return own_inputs(

@@ -45,6 +45,7 @@ def _run(arguments, environment, output):
 
     os.environ.clear(), os.environ.update(environment), torch.set_num_threads(1)
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    multiprocessing.set_start_method(None, force=True)  # as in a new interpreter, and not the fork server's
     for stream in (1, 2):
         os.dup2(os.open(output, os.O_WRONLY | os.O_APPEND), stream)
     flag, target, *rest = arguments if arguments[0] in ("-m", "-c") else ("", *arguments)
