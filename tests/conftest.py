@@ -32,8 +32,8 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(items):
-    """Files of quick tests go last, so that no core is idle while another ends a slow test."""
-    places = {"report": 1, "plan": 1, "sources": 2, "encode": 3, "batch": 3}
+    """Tests that fork a lot go first, while the process is small. Quick tests go last, so that no core is idle."""
+    places = {"workers": -1, "plan": -1, "report": 1, "sources": 2, "encode": 3, "batch": 3}
     items.sort(key=lambda item: places.get(item.path.parent.name, 0))
 
 

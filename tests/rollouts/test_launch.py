@@ -1,12 +1,12 @@
 """Servers that the rollouts start and end themselves."""
 
+import contextlib
 import os
 import signal
-import subprocess
-import sys
 
 import pytest
-from support import import_path, is_alive, wait_until
+from support import finish, import_path, is_alive, wait_until
+from support.forks import Forked
 from support.rollouts import assert_versions_true, with_lora
 from transformers import AutoModelForImageTextToText
 
@@ -63,7 +63,8 @@ launch = Launch("sglang:d1", **{fake_sglang})
 next(rollouts := Rollouts("prompts.jsonl", model={str(arena.model)!r}, launch=launch, **sizes))
 os.kill(os.getpid(), 9)
 """
-    assert subprocess.run([sys.executable, "-c", program], cwd=arena.folder, timeout=120).returncode == -signal.SIGKILL
+    with contextlib.chdir(arena.folder):
+        finish([Forked(("-c", program), dict(os.environ))], -signal.SIGKILL)
     logs, alive = launched_in(arena.folder)
     assert len(logs) == 1
     wait_until(lambda: not alive(), 20)

@@ -1,19 +1,19 @@
 """Nothing lost and nothing twice: resuming, kills, ranks, and a simulation of the scheduler."""
 
+import contextlib
 import json
 import os
 import random
 import shutil
 import signal
-import subprocess
-import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import import_path, plain, through_json, wait_until
+from support import finish, plain, through_json, wait_until
+from support.forks import Forked
 from support.rollouts import assert_versions_true, groups_in, numbered_prompts
 
 from stepfeed import ConfigError, EngineError, StateMismatchError, StorageError
@@ -196,16 +196,10 @@ for life in range(200):
         sys.exit(print(life) or status)
 """
     server = arena.server(token_seconds=0.005)
-    done = subprocess.run(
-        [sys.executable, "-c", program, server.url],
-        cwd=arena.folder,
-        env=os.environ | import_path(),
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
-    *_, steps, kills = map(int, done.stdout.split())
+    with contextlib.chdir(arena.folder):
+        [said] = finish([Forked(("-c", program, server.url), dict(os.environ))])
+    assert "Traceback" not in said, said
+    steps, kills = map(int, said.split()[-2:])
     replay = arena.rollouts(server)
     server.die()
     assert_versions_true(batches := [replay[step] for step in range(steps)], 2)
