@@ -1,7 +1,6 @@
 """Other trainers, through the examples and against a naive loop."""
 
 import itertools
-import os
 
 import pytest
 import torch
@@ -9,6 +8,7 @@ from support import (
     ROOT,
     chat,
     finish,
+    forked_python,
     lengths_of,
     numbered,
     plain,
@@ -17,7 +17,6 @@ from support import (
     texts,
     write_jsonl,
 )
-from support.forks import Forked
 from support.training import naive_run, weights
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -60,8 +59,11 @@ def test_an_example_trains_on_two_ranks_and_resumes_on_one(tmp_path, chats, pret
         0.5,
     )
     first = *example, "--steps", 3, "--accumulate", 2
-    finish([Forked(first, dict(os.environ))] if name == "stateful_loader" else start_ranks(2, *first))
-    finish([Forked((*example, "--steps", 6, "--accumulate", 4), dict(os.environ))])
+    if name == "stateful_loader":
+        forked_python(*first)
+    else:
+        finish(start_ranks(2, *first))
+    forked_python(*example, "--steps", 6, "--accumulate", 4)
     torch.testing.assert_close(weights(tmp_path / "model"), expected, atol=1e-5, rtol=0)
 
 

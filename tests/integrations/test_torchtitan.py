@@ -4,13 +4,11 @@ Importing torchtitan changes PyTorch and the logging of the whole process, so on
 """
 
 import json
-import os
 
 import pytest
 import torch
 import yaml
-from support import ROOT, chat, finish, start_ranks, texts, write_jsonl
-from support.forks import Forked
+from support import ROOT, chat, finish, forked_python, start_ranks, texts, write_jsonl
 from support.training import naive_run
 from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -64,5 +62,4 @@ def test_the_trainer_learns_as_from_each_span_alone_and_resumes_under_other_para
 
 
 def test_the_loader(tmp_path):
-    arguments = ("-m", "pytest", HERE / "titan_loader.py", "--basetemp", tmp_path / "inner", "-p", "no:cacheprovider")
-    finish([Forked(arguments, dict(os.environ))])
+    forked_python("-m", "pytest", HERE / "titan_loader.py", "--basetemp", tmp_path / "inner", "-p", "no:cacheprovider")

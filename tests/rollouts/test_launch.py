@@ -5,8 +5,7 @@ import os
 import signal
 
 import pytest
-from support import finish, import_path, is_alive, wait_until
-from support.forks import Forked
+from support import forked_python, import_path, is_alive, wait_until
 from support.rollouts import assert_versions_true, with_lora
 from transformers import AutoModelForImageTextToText
 
@@ -64,7 +63,7 @@ next(rollouts := Rollouts("prompts.jsonl", model={str(arena.model)!r}, launch=la
 os.kill(os.getpid(), 9)
 """
     with contextlib.chdir(arena.folder):
-        finish([Forked(("-c", program), dict(os.environ))], -signal.SIGKILL)
+        forked_python("-c", program, code=-signal.SIGKILL, timeout=120)
     logs, alive = launched_in(arena.folder)
     assert len(logs) == 1
     wait_until(lambda: not alive(), 20)

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import random
 import shutil
 import signal
@@ -12,8 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import finish, plain, through_json, wait_until
-from support.forks import Forked
+from support import forked_python, plain, through_json, wait_until
 from support.rollouts import assert_versions_true, groups_in, numbered_prompts
 
 from stepfeed import ConfigError, EngineError, StateMismatchError, StorageError
@@ -197,7 +195,7 @@ for life in range(200):
 """
     server = arena.server(token_seconds=0.005)
     with contextlib.chdir(arena.folder):
-        [said] = finish([Forked(("-c", program, server.url), dict(os.environ))])
+        said = forked_python("-c", program, server.url)
     assert "Traceback" not in said, said
     steps, kills = map(int, said.split()[-2:])
     replay = arena.rollouts(server)

@@ -115,8 +115,14 @@ def command(*arguments, check=True, **options):
 
 def forked_command(*arguments, code=0):
     """Both outputs of a command that needs torch."""
-    [said] = finish([Forked(("-m", "stepfeed", *arguments), dict(os.environ))], code)
+    said = forked_python("-m", "stepfeed", *arguments, code=code)
     assert "Traceback" not in said, said
+    return said
+
+
+def forked_python(*arguments, code=0, timeout=600):
+    """Both outputs of a program that needs torch."""
+    [said] = finish([Forked(arguments, dict(os.environ))], code, timeout)
     return said
 
 
@@ -166,9 +172,9 @@ def start_ranks(count, *arguments, environment=None):
     ]
 
 
-def finish(processes, code=0):
+def finish(processes, code=0, timeout=600):
     try:
-        outputs = [process.communicate(timeout=600)[0] for process in processes]
+        outputs = [process.communicate(timeout=timeout)[0] for process in processes]
     finally:
         for process in processes:
             process.kill()
